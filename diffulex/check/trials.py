@@ -126,7 +126,7 @@ class _Trials:
     def _check_outcome(self, trial: str, case: Case, request: Request) -> None:
         output = request.output
         if output.error is not None:
-            self._fail(trial, case, request, output.error.replace("The strategy Witness is at fault. ", ""))
+            self._fail(trial, case, request, output.error)
         if case.undisturbed is not None:
             expected = case.undisturbed.output
             if (output.token_ids, output.nfe) != (expected.token_ids, expected.nfe):

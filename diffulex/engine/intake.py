@@ -1,17 +1,21 @@
 """Checks a request completely before anything is queued."""
 
 import itertools
+import logging
+import operator
 from dataclasses import dataclass
 from typing import Any
 
 from diffulex.config import Config
 from diffulex.engine_options import MAX_BLOCK_SIZE
-from diffulex.errors import UsageError
+from diffulex.errors import StrategyError, UsageError
 from diffulex.outputs import Output
 from diffulex.params import SamplingParams
 from diffulex.prompts import Prompt, encode_prompt
 from diffulex.sequence import Sequence
 from diffulex.strategy import Strategy
+
+logger = logging.getLogger("diffulex")
 
 
 @dataclass
@@ -21,11 +25,23 @@ class Job:
     id: int
     seq: Sequence
     strategy: Strategy[Any]
+    strategy_name: str
+    """Of the user's class, even where something has wrapped it."""
     watched: bool = True
     """Its caller reads the output before it ends."""
+    extent: int = 0
+    """No forward ends past this position."""
+    error: str | None = None
+    """Why the request fails at once, if its strategy couldn't give an extent."""
 
     def new_output(self) -> Output:
         return Output(self.id, self.seq.prompt_len, max_tokens=self.seq.params.max_tokens, trace=self.seq.trace)
+
+    def blame(self, error: Exception) -> str:
+        """The request's error, for an exception from its strategy."""
+        logger.debug("The strategy's traceback:", exc_info=error)
+        cause = str(error) if isinstance(error, StrategyError) else f"{type(error).__name__}: {error}"
+        return f"The strategy {self.strategy_name} is at fault. {cause}"
 
 
 class Intake:
@@ -49,16 +65,25 @@ class Intake:
             )
         limit = min(len(ids) + params.max_tokens, max_len)
         seq = Sequence(ids, params, model, limit, model.mask_token_id if strategy.needs_mask else None)
-        extent = strategy.extent(seq)
-        if extent > max_len + MAX_BLOCK_SIZE:
-            raise UsageError(f"The last block would end at {extent}, over {MAX_BLOCK_SIZE} past max_model_len.")
-        pages = -(-extent // self._config.options.page_size)
+        job = Job(next(self._ids), seq, strategy, type(strategy).__name__, watched)
+        try:
+            job.extent = operator.index(strategy.extent(seq))
+        except UsageError:
+            raise  # the strategy refuses this request
+        except Exception as error:
+            job.error = job.blame(error)
+        self._check_fit(job)
+        return job
+
+    def _check_fit(self, job: Job) -> None:
+        if job.extent > self._config.max_model_len + MAX_BLOCK_SIZE:
+            raise UsageError(f"The last block would end at {job.extent}, over {MAX_BLOCK_SIZE} past max_model_len.")
+        pages, seq = -(-job.extent // self._config.options.page_size), job.seq
         if pages > self._num_pages:
             raise UsageError(
-                f"The request can never fit: {len(ids)} prompt tokens and up to {limit - len(ids)} new ones need "
-                f"{pages} K/V pages, and the pool has {self._num_pages}. Lower max_tokens or raise num_pages."
+                f"The request can never fit: {seq.prompt_len} prompt tokens and up to {seq.limit - seq.prompt_len} new "
+                f"ones need {pages} K/V pages, and the pool has {self._num_pages}. Lower max_tokens or raise num_pages."
             )
-        return Job(next(self._ids), seq, strategy, watched)
 
     def _strategy(self, params: SamplingParams) -> Strategy[Any]:
         name = params.decoding_strategy

@@ -62,11 +62,14 @@ class Request:
         self._watched = job.watched
         self._stopper = Stopper(job.seq, self.output, decode, job.watched)
         self._idle_forwards = 0
+        self._extent, self._blame = job.extent, job.blame
+        if job.error is not None:
+            self.fail(job.error)
+            return
         try:
-            self._extent = self.strategy.extent(self.seq)
             self.state = self.strategy.start(self.seq)
         except Exception as error:
-            self._blame_strategy(error)
+            self.fail(self._blame(error))
 
     def plan(self) -> Forward | None:
         """The forward that the request is at, or None if it has failed."""
@@ -77,7 +80,7 @@ class Request:
                     forward, self.seq, extent=self._extent, computed=self.computed, final=self.final, shift=self._shift
                 )
             except Exception as error:
-                self._blame_strategy(error)
+                self.fail(self._blame(error))
                 return None
             self._forward, self._cursor = forward, max(forward.start, self.final)
             if self._cursor > forward.start:  # what is final stays as it was computed
@@ -133,7 +136,7 @@ class Request:
         try:
             settled = self._apply(prediction)
         except Exception as error:
-            self._blame_strategy(error)
+            self.fail(self._blame(error))
             return
         self._settle(settled)
 
@@ -145,7 +148,7 @@ class Request:
         try:
             self.strategy.preempt(self.seq, self.state)
         except Exception as error:
-            self._blame_strategy(error)
+            self.fail(self._blame(error))
 
     def finish(self, reason: FinishReason) -> None:
         self._forward = None
@@ -187,8 +190,3 @@ class Request:
 
     def _update_draft(self) -> None:
         self.output.draft_ids = self.seq.draft(self.seq.prompt_len + len(self.output.token_ids))
-
-    def _blame_strategy(self, error: Exception) -> None:
-        logger.debug("The strategy's traceback:", exc_info=error)
-        cause = str(error) if isinstance(error, StrategyError) else f"{type(error).__name__}: {error}"
-        self.fail(f"The strategy {type(self.strategy).__name__} is at fault. {cause}")

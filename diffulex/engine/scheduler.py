@@ -1,6 +1,7 @@
 """Chooses what each step computes, and who holds which pages."""
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
+from collections.abc import Iterator
 
 from diffulex.engine.pages import PagePool
 from diffulex.engine.request import Piece, Request
@@ -9,7 +10,11 @@ from diffulex.strategy import Forward
 
 
 class Scheduler:
-    """First come, first served: the oldest request has first call on the token budget and on the pages."""
+    """Requests take turns at the token budget, and the oldest has first call on the pages.
+
+    A round gives one turn to each running request, oldest first, and then to newcomers. It usually fits in one step.
+    Otherwise the next step goes on where the budget ran out.
+    """
 
     def __init__(self, options: EngineOptions, num_pages: int) -> None:
         self.pool = PagePool(num_pages)
@@ -18,17 +23,39 @@ class Scheduler:
         self.ended: dict[Request, None] = {}
         """Retired requests, until the engine collects them."""
         self._options = options
-        self._oversized: Request | None = None
+        self._round: deque[Request] = deque()
+        """The running requests whose turn in this round is still to come."""
+        self._newcomers = 0
+        """How many more requests this round may admit."""
 
     def add(self, request: Request) -> None:
         self.waiting[request] = None
 
     def schedule(self) -> list[Piece]:
         """The pieces of the next step, each with its pages in place."""
-        oversized, self._oversized = self._oversized, None
-        if oversized is not None and (alone := self._fill([oversized], admit=False)):
-            return alone
-        return self._fill(list(self.running), admit=True)
+        pieces: list[Piece] = []
+        budget = self._options.max_num_batched_tokens
+        under_way: set[bytes] = set()  # the keys of pages that other requests are computing
+        for request in self._turns():
+            if (forward := self._plan(request)) is None:
+                continue
+            unpublished = request.prefix.keys[request.published :]
+            if unpublished and unpublished[0] in under_way and self._can_share(request):
+                continue  # sharing those pages next step is cheaper than computing them twice
+            piece = request.piece(forward, budget)
+            if piece.size > budget and pieces:
+                self._round.appendleft(request)  # it opens the next step, where a piece of any size may run
+                break
+            missing = self._missing_pages(request, forward)
+            if missing > self.pool.available:
+                self._make_room(request, missing)
+                pieces = [kept for kept in pieces if kept.request in self.running]
+            if request in self.running:
+                request.pages.extend(self.pool.take() for _ in range(missing))
+                pieces.append(piece)
+                budget -= piece.size
+                under_way.update(unpublished)
+        return pieces
 
     def publish(self, request: Request) -> None:
         """Offer the pages that have just become final to the prefix cache."""
@@ -53,34 +80,27 @@ class Scheduler:
         self.waiting.pop(request, None)
         self.ended[request] = None
 
-    def _fill(self, candidates: list[Request], admit: bool) -> list[Piece]:
-        pieces: list[Piece] = []
-        budget = self._options.max_num_batched_tokens
-        under_way: set[bytes] = set()  # the keys of pages that older requests are computing
-        queue = iter(candidates)
-        while budget > 0 and (request := next(queue, None) or (self._admit() if admit else None)):
-            if request not in self.running or (forward := self._plan(request)) is None:
-                continue
-            unpublished = request.prefix.keys[request.published :]
-            if unpublished and unpublished[0] in under_way and self._can_share(request):
-                continue  # sharing those pages next step is cheaper than computing them twice
-            piece = request.piece(forward, budget)
-            if piece.size > budget and pieces:
-                if piece.size > self._options.max_num_batched_tokens:
-                    self._oversized = request  # it will never fit beside others, so the next step is its own
+    def _turns(self) -> Iterator[Request]:
+        """The rest of the last round and then a new one, until everyone has had a turn in this step."""
+        had: set[Request] = set()
+        for request in self._rest_of_round():
+            had.add(request)
+            yield request
+        self._round, self._newcomers = deque(self.running), self._options.max_num_reqs
+        for request in self._rest_of_round():
+            if request in had:
                 break
-            missing = self._missing_pages(request, forward)
-            if missing > 0 and missing > self.pool.available:
-                admit = False  # someone is about to be preempted
-            if missing <= 0 or self._take_pages(request, missing):
-                pieces.append(piece)
-                budget -= piece.size
-                under_way.update(unpublished)
-        return pieces
+            yield request
+        self._round, self._newcomers = deque(), 0
+
+    def _rest_of_round(self) -> Iterator[Request]:
+        while request := self._round.popleft() if self._round else self._admit():
+            if request in self.running:
+                yield request
 
     def _admit(self) -> Request | None:
         """Start the next waiting request, if that takes no page from a running one."""
-        while self.waiting and len(self.running) < self._options.max_num_reqs:
+        while self.waiting and self._newcomers and len(self.running) < self._options.max_num_reqs:
             request = next(iter(self.waiting))
             if (forward := self._plan(request)) is None:
                 continue
@@ -90,6 +110,7 @@ class Scheduler:
                 return None
             del self.waiting[request]
             self.running[request] = None
+            self._newcomers -= 1
             return request
         return None
 
@@ -115,15 +136,11 @@ class Scheduler:
     def _missing_pages(self, request: Request, forward: Forward) -> int:
         return -(-forward.end // self._options.page_size) - len(request.pages)
 
-    def _take_pages(self, request: Request, missing: int) -> bool:
-        """Preempt the newest requests until there are enough pages. False if that reached this request."""
-        while missing > self.pool.available:
-            newest = next(reversed(self.running))
-            self.preempt(newest)
-            if newest is request:
-                return False
-        request.pages.extend(self.pool.take() for _ in range(missing))
-        return True
+    def _make_room(self, request: Request, missing: int) -> None:
+        """Preempt the newest requests until there are enough pages, or until that reaches this request."""
+        self._newcomers = 0
+        while missing > self.pool.available and request in self.running:
+            self.preempt(next(reversed(self.running)))
 
     def _release(self, request: Request) -> None:
         self.pool.release(request.pages)

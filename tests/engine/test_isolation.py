@@ -50,6 +50,8 @@ def raises(*_):
 
 FAULTS = {
     "start": ({"start": raises}, "KeyError: 'boom'"),
+    "extent": ({"extent": raises}, "KeyError: 'boom'"),
+    "no extent": ({"extent": lambda *_: None}, "TypeError"),
     "plan": ({"plan": raises}, "boom"),
     "apply": ({"apply": raises}, "boom"),
     "no plan": ({"plan": lambda *_: None}, "AttributeError"),

@@ -185,3 +185,43 @@ def test_abort_gives_one_ending_and_frees_the_pages(when):
     assert llm.stats().pages_in_use == (4 if when == "skipped" else 0)
     assert [output.finish_reason for output in llm.step()[0] if output.req_id == req_id] == ["aborted"]
     assert req_id not in [output.req_id for output in drain(llm)]
+
+
+@pytest.mark.parametrize("budget", [20, 64, 100])
+def test_requests_take_turns_when_the_budget_is_short(shared, budget):
+    llm, its = load("llada", max_num_batched_tokens=budget), params("semi_ar", max_tokens=24, ignore_eos=True)
+    prompts = [TEXT[index : index + 8] for index in range(8)] + [TEXT[:2]]
+    ids, turns, ended = [llm.add_request(prompt, its) for prompt in prompts], [], {}
+    while not llm.is_finished():
+        outputs = llm.step()[0]
+        turns += [output.req_id for output in outputs]
+        ended |= {output.req_id: answer(output) for output in outputs if output.is_finished}
+    assert turns[: 5 * len(ids)] == ids * 5
+    assert [ended[req_id] for req_id in ids] == [answer(output) for output in shared("llada").generate(prompts, its)]
+
+
+def test_a_short_request_passes_long_ones_that_fill_every_step():
+    llm = load("llada", max_num_batched_tokens=128)
+    for index in range(16):
+        llm.add_request([index] * 8, params("semi_ar", max_tokens=56, ignore_eos=True))
+    llm.step()
+    short = llm.add_request([1], params("semi_ar", max_tokens=1))
+    steps = next(step for step in range(1, 1000) if short in [output.req_id for output in llm.step()[0]])
+    assert steps <= 8
+
+
+def test_a_stream_of_newcomers_does_not_hold_up_a_running_request():
+    llm = load("sdar", max_num_batched_tokens=8, max_num_reqs=4)
+    running = llm.add_request([1], params("block", max_tokens=40, ignore_eos=True))
+    for index in range(40):
+        llm.add_request([index] * 7, params("block", max_tokens=1))
+    turns = [running in [output.req_id for output in llm.step()[0]] for _ in range(20)]
+    assert all(any(turns[start : start + 5]) for start in range(15))
+
+
+def test_the_oldest_finishes_when_both_the_budget_and_the_pages_are_short(shared):
+    llm, its = load("sdar", page_size=4, num_pages=12, max_num_batched_tokens=9), params("block", max_tokens=30)
+    prompts = [TEXT[index : 2 * index] for index in range(1, 8)]
+    outputs = llm.generate(prompts, its)
+    assert outputs[0].preemptions == 0 < sum(output.preemptions for output in outputs)
+    assert [answer(output) for output in outputs] == [answer(each) for each in shared("sdar").generate(prompts, its)]
