@@ -1,15 +1,13 @@
 """Finds strategies and samplers. Built-in ones come the same way as a third party's."""
 
 import functools
-import hashlib
-import sys
-from importlib import metadata, util
+from importlib import metadata
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from diffulex.errors import UsageError, unknown
 from diffulex.strategy import Strategy
+from diffulex.strategy_files import import_file
 
 
 @functools.cache
@@ -55,36 +53,7 @@ def _from_file(name: str) -> Any:
     if name.endswith(".py"):
         raise UsageError(f"Name the class too: {name}:ClassName.")
     file, _, class_name = name.rpartition(":")
-    members = vars(_import_file(Path(file).expanduser().resolve()))
+    members = vars(import_file(Path(file).expanduser().resolve()))
     if class_name not in members:
         raise unknown(f"class in {file},", class_name, (key for key in members if isinstance(members[key], type)))
     return members[class_name]
-
-
-def _import_file(path: Path) -> ModuleType:
-    try:
-        source = path.read_bytes()
-    except OSError as error:
-        raise UsageError(f"Cannot read the strategy file {path}: {error.strerror}.") from None
-    return import_source(path, source)
-
-
-def source_of(module: ModuleType) -> tuple[Path, bytes] | None:
-    """If the module is a strategy file, the arguments for `import_source` that give it in another process."""
-    return vars(module).get("__diffulex_source__")
-
-
-def import_source(path: Path, source: bytes) -> ModuleType:
-    # Named by content, so that an edited file is loaded anew and an unchanged one only once.
-    name = f"_diffulex_strategy_{hashlib.sha256(source).hexdigest()[:16]}"
-    if name not in sys.modules:
-        spec = util.spec_from_file_location(name, path)
-        assert spec is not None
-        sys.modules[name] = module = util.module_from_spec(spec)
-        vars(module)["__diffulex_source__"] = path, source
-        try:
-            exec(compile(source, path, "exec"), vars(module))
-        except Exception as error:
-            del sys.modules[name]
-            raise UsageError(f"The strategy file {path} failed to load: {type(error).__name__}: {error}") from error
-    return sys.modules[name]

@@ -4,17 +4,16 @@ import dataclasses
 import io
 import pickle
 import sys
-from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
 
-from diffulex import registry
 from diffulex.config import Config
 from diffulex.engine.intake import Job
 from diffulex.outputs import Output, Stats
 from diffulex.strategy import Strategy
+from diffulex.strategy_files import Sources, import_sources, sources_of
 
 
 class Configure(NamedTuple):
@@ -27,7 +26,7 @@ class Configure(NamedTuple):
 
 class Add(NamedTuple):
     req_id: int
-    files: list[tuple[Path, bytes]]
+    files: list[Sources]
     job: bytes
     """Pickled apart, so that a strategy that can't be loaded fails its own request only."""
 
@@ -76,10 +75,10 @@ def dumps(value: object) -> bytes:
 
 
 def pack_job(job: Job) -> Add:
-    """The job with its strategy's code: a strategy file as its source, a script's or a notebook's class by value."""
+    """The job with its strategy's code: a strategy file as its sources, a script's or a notebook's class by value."""
     modules = [sys.modules[cls.__module__] for cls in _classes(job.strategy) if cls.__module__ in sys.modules]
-    files = {module: source for module in reversed(modules) if (source := registry.source_of(module))}
-    by_value = {module for module in modules if module not in files and not _is_installed(module)}
+    files = {id(sources): sources for module in reversed(modules) if (sources := sources_of(module.__name__))}
+    by_value = {module for module in modules if not sources_of(module.__name__) and not _is_installed(module)}
     added = [module for module in by_value if module.__name__ not in cloudpickle.list_registry_pickle_by_value()]
     for module in added:
         cloudpickle.register_pickle_by_value(module)
@@ -91,8 +90,8 @@ def pack_job(job: Job) -> Add:
 
 
 def unpack_job(command: Add) -> Job:
-    for path, source in command.files:
-        registry.import_source(path, source)
+    for sources in command.files:
+        import_sources(sources)
     job: Job = pickle.loads(command.job)
     return job
 

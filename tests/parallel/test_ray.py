@@ -30,6 +30,11 @@ from server_support import SDAR, Server
 from support import answer, load
 
 REPLICA = "ray::DiffulexReplica"
+BY_A_NEIGHBOUR = """
+def leftmost(seq):
+    import order
+    return order.first(seq)
+"""
 UNPICKLABLE = """
 import threading
 
@@ -51,13 +56,15 @@ def test_a_local_ray_from_start_to_its_last_replica(tmp_path):
         assert not named(dense.processes, "dashboard.py"), "it asks the cloud's metadata servers where it is"
         dense.check_with_and_without_preemption()
 
-        (tmp_path / "own.py").write_text(OWN_STRATEGY + UNPICKLABLE)
+        (tmp_path / "own.py").write_text(OWN_STRATEGY + UNPICKLABLE + BY_A_NEIGHBOUR)
+        (tmp_path / "order.py").write_text("def first(seq):\n    return seq.first_masked")
         own = f"{tmp_path}/own.py:OneByOne"
         prompts = [[index + 1] * 5 for index in range(6)]
         params = [SamplingParams(0.8, 150, ignore_eos=True, seed=seed) for seed in range(6)]
         expected = dense.single(decoding_strategy=own).generate(prompts, params)
         dense.reconfigure(decoding_strategy=own, max_num_reqs=2)
-        (tmp_path / "own.py").unlink()  # as on another machine
+        for name in ("own.py", "order.py"):
+            (tmp_path / name).unlink()  # as on another machine
         ids = [llm.add_request(*each) for each in zip(prompts, params, strict=True)]
         live = {}
         while len([output for output in live.values() if output.text]) < 4:

@@ -247,4 +247,5 @@ def test_a_strategy_among_anothers_options_travels_with_its_file():
     file = ROOT / "examples" / "entropy_bounded.py"
     llm = load("sdar", decoding_strategy=f"{file}:EntropyBounded")
     job = llm._intake([1, 2], likelihood_params(llm.config, [3], draws=1, seed=0))
-    assert pack_job(job).files == [(file.resolve(), file.read_bytes())]
+    (sources,) = pack_job(job).files
+    assert (sources.path, sources.files[sources.main].source) == (file.resolve(), file.read_bytes())
