@@ -1,74 +1,148 @@
 """Local files in place of a task's data set."""
 
 import re
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import datasets
+import yaml
+from huggingface_hub import metadata_load
 
-from diffulex.errors import UsageError
+from diffulex.errors import UsageError, warn
 
-from .files import read_rows
+from .fields import Fields
+from .tables import SUFFIXES, Table, first_failing, read_table
 
-_SUFFIXES = (".jsonl", ".json", ".parquet")
+Splits = dict[str, list[Path]]
 
 
-def with_local_data(definition: Mapping[str, Any], location: str) -> dict[str, Any]:
-    """A task's definition, reading one file or a folder of them. With one file, examples come from it as well."""
+class LocalData(NamedTuple):
+    definition: dict[str, Any]
+    """The task's, changed to read the tables."""
+    tables: dict[str, Table]
+    """The split "test", and "train" if the examples have a split of their own."""
+
+
+def with_local_data(
+    definition: Mapping[str, Any], location: str, columns: Mapping[str, str], *, own_config: bool = False
+) -> LocalData:
+    """With one file, examples come from it as well. With `own_config`, the folder must have a part for this task."""
     path = Path(location).expanduser()
     if not path.exists():
         raise UsageError(f"eval.dataset_data_files is {location}, which doesn't exist.")
     fewshot = dict(definition.get("fewshot_config") or {})
     scored = definition.get("test_split") or definition.get("validation_split") or "test"
     examples = fewshot.get("split") or definition.get("fewshot_split") or definition.get("training_split") or "train"
-    files = {"test": _file(path, scored, "test") if path.is_dir() else path}
-    if files["test"] is None:
-        raise UsageError(f"The folder {path} has no test.jsonl.")
-    if path.is_dir() and examples != scored:
-        files["train"] = _file(path, examples, "train")
-    templates = " ".join(value for key, value in definition.items() if key.startswith("doc_to") and type(value) is str)
-    splits = {split: _read(file, templates) for split, file in files.items() if file}
+    splits = _splits(path, definition.get("dataset_name"), scored, own_config)
+    files = {"test": splits.get(scored) or splits.get("test") or _only_split(splits, path, scored)}
+    train = splits.get(examples) or splits.get("train")
+    if examples != scored and train and train != files["test"]:
+        files["train"] = train
+    fields = Fields(definition, columns)
+    tables = {
+        split: read_table(paths if paths == [path] else _complete(paths), fields) for split, paths in files.items()
+    }
     fewshot.pop("split", None)
-    return {
+    changed = {
         **definition,
-        "custom_dataset": lambda **_: splits,
+        "custom_dataset": lambda **_: {split: table.dataset for split, table in tables.items()},
         "test_split": "test",
         "validation_split": None,
         "training_split": None,
-        "fewshot_split": None if fewshot.get("samples") else "train" if "train" in splits else "test",
+        "fewshot_split": None if fewshot.get("samples") else "train" if "train" in tables else "test",
         "fewshot_config": fewshot,
     }
+    if definition.get("process_docs"):
+        changed["process_docs"] = _naming_the_row(definition["process_docs"], tables, definition["task"])
+    return LocalData(changed, tables)
 
 
-def _file(folder: Path, *stems: str) -> Path | None:
-    paths = (folder / f"{stem}{suffix}" for stem in stems for suffix in _SUFFIXES)
-    return next((path for path in paths if path.is_file()), None)
+def _splits(path: Path, config: str | None, scored: str, own_config: bool) -> Splits:
+    """The files of each split. `config` is the part of the Hub's data set that the task reads."""
+    splits = {scored: [path]} if path.is_file() or _is_saved(path) else _named_after_splits(path)
+    if not own_config and (scored in splits or "test" in splits or (path / "dataset_dict.json").is_file()):
+        return splits
+    configs = _configs(path)
+    if config in configs:
+        return _as_on_the_hub(path, config)
+    if config and (path / config).is_dir():
+        return _splits(path / config, None, scored, False)
+    if own_config:
+        raise UsageError(
+            f"eval.dataset_data_files can stand in for the data of a group or a class only as a folder with a config "
+            f"for each task, and {path} has none named {config!r}."
+        )
+    if len(configs) > 1 and (config or "default") != "default":
+        raise UsageError(
+            f"{path} has the configs {', '.join(configs)}, and the task reads {config}. Name one's folder."
+        )
+    return _as_on_the_hub(path, None)
 
 
-def _read(path: Path, templates: str) -> datasets.Dataset:
-    if path.suffix == ".parquet":
-        return datasets.Dataset.from_parquet(str(path))
-    rows = read_rows(path)
-    if not rows:
-        raise UsageError(f"{path} holds no documents.")
-    used, columns = set(re.findall(r"\w+", templates)), {}
-    for name in dict.fromkeys(name for _, row in rows for name in row):
-        first_line, first = next(((line, row[name]) for line, row in rows if row.get(name) is not None), (0, None))
-        for line, row in rows:
-            # A template would print a missing value as "None".
-            if row.get(name) is None and name in used:
-                raise UsageError(f"{path}, line {line}: the task needs the field {name!r}, which is missing or null.")
-            if row.get(name) is not None and _kind(row[name]) != _kind(first):
-                raise UsageError(
-                    f"{path}, line {line}: {name!r} is {_kind(row[name])}, but {_kind(first)} on line {first_line}."
-                )
-        columns[name] = [row.get(name) for _, row in rows]
+def _is_saved(folder: Path) -> bool:
+    return (folder / "state.json").is_file()
+
+
+def _named_after_splits(folder: Path) -> Splits:
+    """As in test.jsonl, or in what `DatasetDict.save_to_disk` writes."""
+    inside = sorted(folder.iterdir())
+    files = [path for suffix in reversed(SUFFIXES) for path in inside if path.suffix.lower() == suffix]
+    saved = [path for path in inside if _is_saved(path)]
+    return {path.name: [path] for path in saved} | {path.stem: [path] for path in files if path.is_file()}
+
+
+def _configs(folder: Path) -> list[str]:
+    """Those that the folder's README.md declares."""
+    if not (folder / "README.md").is_file():
+        return []
     try:
-        return datasets.Dataset.from_dict(columns)
-    except (ValueError, TypeError, OverflowError) as error:
-        raise UsageError(f"{path}: its documents don't fit one table ({error}).") from None
+        declared = (metadata_load(folder / "README.md") or {}).get("configs") or []
+        return [str(config["config_name"]) for config in declared]
+    except (yaml.YAMLError, ValueError, TypeError, KeyError) as error:
+        raise UsageError(f"{folder / 'README.md'}: its list of configs can't be read ({error}).") from None
 
 
-def _kind(value: Any) -> str:
-    return {str: "a string", bool: "true or false", list: "a list", dict: "an object"}.get(type(value), "a number")
+def _as_on_the_hub(folder: Path, config: str | None) -> Splits:
+    """datasets finds the files. They are read here, so that they get the checks that any file gets."""
+    try:
+        with tempfile.TemporaryDirectory() as cache:
+            builder = datasets.load_dataset_builder(str(folder.absolute()), config, cache_dir=cache)
+    except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
+        raise UsageError(f"The folder {folder} has no test.jsonl, and is no data set either: {error}") from None
+    splits = {str(split): [Path(file) for file in files] for split, files in builder.config.data_files.items()}
+    for split, files in splits.items() if not _configs(folder) else ():
+        # Undeclared, they are configs or copies in several formats, which datasets would join.
+        if len(parents := sorted({str(file.parent) for file in files})) > 1:
+            raise UsageError(f"{folder} has {split} data in {' and in '.join(parents)}. Name one of those folders.")
+    return splits
+
+
+def _only_split(splits: Splits, folder: Path, scored: str) -> list[Path]:
+    """A table that is uploaded or saved without naming its split is called train."""
+    if len(splits) != 1 or not any((folder / name).is_file() for name in ("README.md", "dataset_dict.json")):
+        found = ", ".join(dict.fromkeys(files[0].name for files in splits.values()))
+        raise UsageError(f"The folder {folder} has no {scored}.jsonl or other {scored} split. It has {found}.")
+    ((name, files),) = splits.items()
+    warn(f"{folder} has no {scored} split, so its only one, {name}, is scored.")
+    return files
+
+
+def _complete(files: list[Path]) -> list[Path]:
+    """A download that broke off would be scored on a part of its questions."""
+    if (shard := re.search(r"-\d+-of-(\d+)", files[0].name)) and len(files) < int(shard[1]):
+        raise UsageError(f"{files[0]} is one of {int(shard[1])} shards, and only {len(files)} of them are there.")
+    return files
+
+
+def _naming_the_row(process: Callable[..., Any], tables: Mapping[str, Table], task: str) -> Callable[..., Any]:
+    def process_docs(dataset: datasets.Dataset) -> Any:
+        try:
+            return process(dataset)
+        except Exception as error:  # the task's own code, on the user's rows
+            (table,) = (each for each in tables.values() if each.dataset is dataset)
+            row = first_failing(lambda count: process(dataset.select(range(count))), len(dataset))
+            raise table.blame(row, error, task) from error
+
+    return process_docs

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
+from lm_eval.api.group import Group
 
 from diffulex.config import Config, resolve_config
 from diffulex.errors import UsageError
@@ -14,15 +14,17 @@ from diffulex.loading import load_tokenizer
 from diffulex.parallel.devices import check_devices
 
 from . import provenance
+from .headline import Headline, headline
+from .interpolation import to_yaml
 from .notices import noted
 from .queries import DEFAULTS, Query, Translator, generation_settings
-from .scoring import Headline, headline, plain
+from .scoring import plain
 from .settings import FORMAT, OUTPUT_OPTIONS, BenchConfig, located
 from .store import Record
 from .tasks import Document, digest, load_documents
 
 _PATHS = ("model_path", "tokenizer_path", "lora_path", "dataset_data_files", "include_path")
-_UNSEEN_IN_PROMPTS = (*DEFAULTS, *OUTPUT_OPTIONS, "metric", "max_nfe", "max_repetition_run", "mc_num", "trace")
+_UNSEEN_IN_PROMPTS = (*DEFAULTS, *OUTPUT_OPTIONS, "max_nfe", "max_repetition_run", "mc_num", "think_end_token", "trace")
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,10 @@ class Plan:
     """For each document."""
     headlines: dict[str, Headline]
     warnings: list[str]
+
+    @property
+    def groups(self) -> dict[str, Group]:
+        return {group.name: group for document in self.documents for group in document.groups}
 
     def settings(self) -> dict[str, tuple[Any, str]]:
         """Each effective setting by its dotted key, with where it came from."""
@@ -76,7 +82,7 @@ class Plan:
                     engine[name] = self.config.engine[name]
         sections = {"engine": engine, "eval": vars(self.config.eval) | {"resume": None}}
         document = {key: {name: _absolute(name, value) for name, value in sections[key].items()} for key in sections}
-        return yaml.safe_dump({"format": FORMAT, **_escaped(plain(document))}, sort_keys=False, allow_unicode=True)
+        return to_yaml({"format": FORMAT, **plain(document)})
 
     def _of_tasks(self) -> dict[str, tuple[Any, str]]:
         """What the tasks have a say in. Where they differ, the value is a mapping by task."""
@@ -135,10 +141,3 @@ def _absolute(name: str, value: Any) -> Any:
         # Not resolved: an adapter is recognised by the name of its folder, which may be a link.
         return os.path.abspath(Path(value).expanduser())
     return value
-
-
-def _escaped(value: Any) -> Any:
-    """Hydra would read "${" as the start of a reference."""
-    if isinstance(value, dict):
-        return {key: _escaped(inner) for key, inner in value.items()}
-    return value.replace("${", "\\${") if isinstance(value, str) else value

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lm_eval.api.instance import Instance
+from lm_eval.models.utils import postprocess_generated_text
 
 from diffulex import SamplingParams, UsageError
 from diffulex.chat import ChatTemplate, Messages
@@ -62,6 +63,8 @@ class Translator:
     def __init__(self, config: Config, tokenizer: Any, options: EvalOptions) -> None:
         self._config, self._tokenizer, self._options = config, tokenizer, options
         self._special = {id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self._special_ids = {tokenizer.added_tokens_decoder[id].content: id for id in self._special}
+        self._think_end = self._end_of_thought(options.think_end_token)
 
     def render(self, messages: Messages, add_generation_prompt: bool = True) -> str:
         """Without the generation prompt, the answer continues the last message."""
@@ -95,6 +98,8 @@ class Translator:
         """What lm-eval expects: text without special tokens, as from its own models, or (log-likelihood, is_greedy)."""
         if not query.generates:
             return output.result
+        if self._think_end is not None:
+            return self._after_thought(query, output)
         if self._special.isdisjoint(output.token_ids):
             return output.text
         decode = self._tokenizer.backend_tokenizer.decode
@@ -105,14 +110,35 @@ class Translator:
             text = text.partition(stop)[0]
         return text
 
+    def _end_of_thought(self, given: str | None) -> int | str | None:
+        """Digits are a token's id, as in lm-eval. So is a special token, which the decoded text would not show."""
+        if not given:
+            return None
+        if not given.isdecimal():
+            return self._special_ids.get(given, given)
+        if int(given) >= (size := self._config.model.vocab_size):
+            raise UsageError(f"think_end_token is the token id {given}, and the vocabulary has {size} tokens.")
+        return int(given)
+
+    def _after_thought(self, query: Query, output: Output) -> str:
+        ids, end = output.token_ids, self._think_end
+        if end in ids:
+            ids = ids[len(ids) - ids[::-1].index(end) :]
+        text = self._tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=True).lstrip()
+        stops = generation_settings(query.instance.args[1], self._options)["stop"][0]
+        return postprocess_generated_text(text, stops, end if isinstance(end, str) else None)
+
     def _query(self, instance: Instance, seed: int) -> Query:
         options, limit = self._options, self._config.max_model_len
         if instance.request_type == "loglikelihood_rolling" or len(instance.args) != 2:
             raise UsageError("Only text generation and multiple choice are supported, not perplexity, images or audio.")
         if instance.request_type == "generate_until":
             ids, least = self._encode(instance.args[0]), 1
+            settings = {name: value for name, (value, _) in generation_settings(instance.args[1], options).items()}
+            if self._think_end is not None:  # a thought may hold a stop string, such as a blank line
+                settings["stop"] = [stop for stop in settings["stop"] if stop in self._special_ids]
             params = SamplingParams(
-                **{name: value for name, (value, _) in generation_settings(instance.args[1], options).items()},
+                **settings,
                 max_nfe=options.max_nfe,
                 max_repetition_run=options.max_repetition_run,
                 ignore_eos=options.ignore_eos,

@@ -8,9 +8,13 @@ from statistics import NormalDist, fmean, pvariance
 _Z = NormalDist().inv_cdf(0.975)
 
 
-def wilson_interval(scores: Sequence[float]) -> tuple[float, float]:
-    """The 95% interval of a mean of scores from 0 to 1. For fractional scores it errs on the wide side."""
-    n, mean = len(scores), fmean(scores)
+def wilson_interval(scores: Sequence[float], weights: Sequence[float] | None = None) -> tuple[float, float]:
+    """The 95% interval of a mean of scores from 0 to 1. For fractional scores it errs on the wide side.
+
+    Scores with unequal weights count as fewer: Kish's effective size.
+    """
+    n = len(scores) if weights is None else math.fsum(weights) ** 2 / math.fsum(weight**2 for weight in weights)
+    mean = fmean(scores, weights)
     centre, shrink = mean + _Z**2 / (2 * n), 1 + _Z**2 / n
     half = _Z * math.sqrt(mean * (1 - mean) / n + _Z**2 / (4 * n**2))
     return max(0.0, min(mean, (centre - half) / shrink)), min(1.0, max(mean, (centre + half) / shrink))

@@ -1,17 +1,20 @@
 """lm-eval's tasks, loaded and turned into prompts."""
 
 import contextlib
+import dataclasses
 import hashlib
 import io
 import json
 import logging
 import random
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import jinja2
 import numpy as np
+from jinja2 import UndefinedError
+from lm_eval.api.group import Group
 from lm_eval.api.instance import Instance
 from lm_eval.api.task import ConfigurableTask
 from lm_eval.tasks._index import Kind
@@ -20,10 +23,12 @@ from lm_eval.tasks._yaml_loader import load_yaml
 from diffulex.errors import UsageError, warn
 
 from .catalog import manager_for, members
-from .data import with_local_data
+from .data import LocalData, with_local_data
 from .derived import DERIVED
 from .execution import local_code_eval
 from .settings import EvalOptions
+from .tables import Table
+from .vetting import naming_the_row, vet_rows, vet_targets
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +39,8 @@ class Document:
     """Its place in the run, counted over all tasks."""
     task: ConfigurableTask
     instances: list[Instance]
+    groups: tuple[Group, ...] = ()
+    """Those that its task belongs to, at any depth."""
 
     @property
     def content(self) -> dict[str, Any]:
@@ -44,53 +51,89 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
 
 
+class _Loaded(NamedTuple):
+    task: ConfigurableTask
+    tables: Mapping[str, Table]
+    """Its local data, if it has any."""
+
+
 def load_documents(options: EvalOptions, render: Callable[..., str]) -> list[Document]:
     """The documents of all tasks, prompted as lm-eval's `simple_evaluate` would. `render` is the chat template."""
     # Some tasks shuffle their choices with the global generators. These seeds are lm-eval's.
     random.seed(0)
     np.random.seed(1234)
-    tasks: dict[str, ConfigurableTask] = {}
+    tasks, groups = dict[str, _Loaded](), dict[str, Group]()
     for name in options.task_names:
         with _blamed_on(name, options):
-            tasks |= _load(name, options)
+            its_tasks, its_groups = _load(name, options)
+        tasks, groups = tasks | its_tasks, groups | its_groups
     documents: list[Document] = []
-    for name, task in tasks.items():
+    for name, (task, tables) in tasks.items():
         with _blamed_on(name, options):
-            _build_prompts(task, options, render)
+            _set_examples(task, options)
+            vet_rows(task, tables, options)
+            with naming_the_row(task, tables):
+                _build_prompts(task, options, render)
         by_id: dict[int, list[Instance]] = {}
         for instance in task.instances:
             by_id.setdefault(instance.doc_id, []).append(instance)
-        documents += [Document(index, task, each) for index, each in enumerate(by_id.values(), len(documents))]
+        own = tuple(group for group in groups.values() if name in {each.task_name for each in group.get_all_tasks()})
+        documents += [Document(index, task, each, own) for index, each in enumerate(by_id.values(), len(documents))]
+    # Last, so that a scorer which draws from the global generators can't change a prompt.
+    for name, (task, tables) in tasks.items():
+        with _blamed_on(name, options):
+            vet_targets(task, [each.instances[0] for each in documents if each.task is task], tables, options)
     return documents
 
 
-def _load(name: str, options: EvalOptions) -> dict[str, ConfigurableTask]:
+def _load(name: str, options: EvalOptions) -> tuple[dict[str, _Loaded], dict[str, Group]]:
     base, changes, data = DERIVED.get(name, (name, {}, None))
     manager = manager_for(base, options.include_path, also=DERIVED)
-    if name in manager.task_index:  # the user's own task may have the name of a derived one
+    index = manager.task_index
+    if name in index:  # the user's own task may have the name of a derived one
         base, changes, data = name, {}, None
     data = options.dataset_data_files or data
-    entry = manager.task_index[base]
-    runs_code = any((definition or {}).get("unsafe_code") for _, definition in members(base, manager.task_index))
+    columns = {field: str(column) for field, column in (options.dataset_columns or {}).items()}
+    below = dict(members(base, index))
+    runs_code = any((definition or {}).get("unsafe_code") for definition in below.values())
     if runs_code and not options.confirm_run_unsafe_code:
         raise UsageError(
             f"The task {name} runs generated code on this machine. "
             "In a container or another place where that is safe, set eval.confirm_run_unsafe_code=true."
         )
     with local_code_eval() if runs_code else contextlib.nullcontext():
-        if entry.kind is Kind.TASK:
-            definition = load_yaml(entry.yaml_path) | {**changes, "task": name}
+        if index[base].kind is Kind.TASK:
+            definition = load_yaml(index[base].yaml_path) | {**changes, "task": name}
             definition = {key: definition[key] for key in definition if key not in ("tag", "group", "task_list")}
-            return {name: ConfigurableTask(config=with_local_data(definition, data) if data else definition)}
-        if data:
-            raise UsageError(f"eval.dataset_data_files can't stand in for the data of {name}, a group or a class.")
-        tasks = manager.load([name])["tasks"]
-    if not options.confirm_run_unsafe_code and any(task.config.unsafe_code for task in tasks.values()):
+            local = with_local_data(definition, data, columns) if data else LocalData(definition, {})
+            return {name: _Loaded(_built(local), local.tables)}, {}
+        tables = {}
+        for member in below if data else ():
+            if member not in index or index[member].kind is Kind.PY_TASK:
+                raise UsageError(
+                    f"eval.dataset_data_files can't stand in for the data of {member}, a group or a class."
+                )
+            if index[member].kind is Kind.TASK:
+                local = with_local_data(load_yaml(index[member].yaml_path), str(data), columns, own_config=True)
+                index[member] = dataclasses.replace(index[member], yaml_path=None, cfg=local.definition)
+                tables[member] = local.tables
+        found = manager.load([name])
+    if not options.confirm_run_unsafe_code and any(task.config.unsafe_code for task in found["tasks"].values()):
         raise UsageError(f"The group {name} runs generated code, which needs eval.confirm_run_unsafe_code=true.")
-    return tasks
+    return {key: _Loaded(task, tables.get(key, {})) for key, task in found["tasks"].items()}, found["groups"]
 
 
-def _build_prompts(task: ConfigurableTask, options: EvalOptions, render: Callable[..., str]) -> None:
+def _built(local: LocalData) -> ConfigurableTask:
+    try:
+        return ConfigurableTask(config=local.definition)
+    except (UndefinedError, LookupError, AttributeError) as error:
+        if not local.tables:
+            raise
+        # lm-eval tries a task's templates on its first document.
+        raise local.tables["test"].blame(0, error, local.definition["task"]) from error
+
+
+def _set_examples(task: ConfigurableTask, options: EvalOptions) -> None:
     shots = (task.config.num_fewshot or 0) if options.num_fewshot is None else options.num_fewshot
     task.set_config("num_fewshot", shots)
     task.set_fewshot_seed(options.seed)
@@ -106,6 +149,9 @@ def _build_prompts(task: ConfigurableTask, options: EvalOptions, render: Callabl
             task.fewshot_cfg.split = task.config.test_split
             lack = "no train.jsonl" if options.dataset_data_files else "no training split"
             warn(f"With {lack}, the {shots} examples of {task.task_name} are other questions of the test data.")
+
+
+def _build_prompts(task: ConfigurableTask, options: EvalOptions, render: Callable[..., str]) -> None:
     with contextlib.redirect_stderr(io.StringIO()):  # its progress bar has no switch
         task.build_all_requests(
             limit=options.dataset_limit,
@@ -114,15 +160,6 @@ def _build_prompts(task: ConfigurableTask, options: EvalOptions, render: Callabl
             fewshot_as_multiturn=options.fewshot_as_multiturn,
             chat_template=render if options.apply_chat_template else None,
         )
-    if task.OUTPUT_TYPE == "multiple_choice" and not task.multiple_input and options.dataset_data_files:
-        for instance in (each for each in task.instances if each.idx == 0):
-            gold, choices = task.doc_to_target(instance.doc), task.doc_to_choice(instance.doc)
-            # lm-eval would score every answer to such a question as wrong.
-            if not isinstance(gold, list) and gold not in [*choices, *range(len(choices))]:
-                raise UsageError(
-                    f"{options.dataset_data_files}: the answer {gold!r} of document {instance.doc_id} is neither "
-                    "one of its choices nor the number of one."
-                )
 
 
 def _examples_are_scored(task: ConfigurableTask) -> bool:
@@ -147,8 +184,11 @@ def _blamed_on(name: str, options: EvalOptions) -> Iterator[None]:
         raise
     except Exception as error:
         cause, data = f"{type(error).__name__}: {' '.join(str(error).split())}", options.dataset_data_files
-        if data and isinstance(error, jinja2.UndefinedError | KeyError):
-            raise UsageError(f"{data} lacks a field that the task {name} needs. {cause}") from error
+        if isinstance(error, ImportError | AssertionError) and re.search(r"antlr|math_verify|\[math\]", cause):
+            # lm-eval's advice would install an ANTLR that Hydra 1.3 can't run on.
+            raise UsageError(
+                f'The task {name} needs the math extra. In Diffulex\'s folder, run: pip install ".[math]"'
+            ) from error
         hint = "" if data else " Without the Hub, give its data as eval.dataset_data_files."
         raise UsageError(f"The task {name} can't be loaded. {cause.rstrip('.')}.{hint}") from error
     finally:

@@ -1,0 +1,143 @@
+"""CSV and TSV as spreadsheets and pandas save them. A cell stays text, so that 007 and 1,000 keep their form."""
+
+import ast
+import csv
+import io
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from diffulex.errors import UsageError
+from diffulex.loading.files import read_text
+
+from .fields import Fields
+
+_SEPARATORS = (",", ";", "\t", "|")
+_MOST_LINES_ABOVE_HEADER = 50
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_BOOLEANS = {"true": True, "false": False}
+
+
+def read_sheet(path: Path, fields: Fields) -> list[tuple[int, dict[str, str]]]:
+    """The rows below the header, each with the line that it starts on."""
+    lines = list(io.StringIO(read_text(path), newline=None))
+    if not any(map(str.strip, lines)):
+        return []
+    start, separator = _find_header(lines, path, fields)
+    # A table that is laid out for the eye shows it in its header.
+    padded = f"{separator} " in lines[start] or f" {separator}" in lines[start]
+    (_, header), *records = _records(lines, start, separator, padded, path)
+    names = [name.strip() for name in header]
+    if twice := next((name for name in names if name and names.count(name) > 1), None):
+        raise UsageError(f"{path}, line {start + 1}: the header has {twice!r} twice.")
+    width = max((index for index, name in enumerate(names, 1) if name), default=0)
+    rows = []
+    for line, cells in records:
+        if any(map(str.strip, cells[width:])):
+            raise UsageError(
+                f"{path}, line {line}: it has more cells than the header on line {start + 1}. "
+                f"Put text that holds {separator!r} in double quotes."
+            )
+        if any(map(str.strip, cells)) and cells != header:  # files that were joined repeat their header
+            rows.append(
+                (line, {name: cell for name, cell in itertools.zip_longest(names, cells, fillvalue="") if name})
+            )
+    return rows
+
+
+def _find_header(lines: list[str], path: Path, fields: Fields) -> tuple[int, str]:
+    """The first line that names most of the task's fields, and the separator under which it does."""
+    declared = re.match(r'"?sep=(.)', lines[0], re.IGNORECASE)
+
+    def likeness(place: tuple[int, str]) -> tuple[int, bool, bool]:
+        cells = [
+            cell for cell in next(csv.reader([lines[place[0]]], delimiter=place[1], skipinitialspace=True)) if cell
+        ]
+        return fields.count_in(cells), len(cells) > 1, bool(cells)
+
+    csv.field_size_limit(2**31 - 1)  # by default a long context would be an error
+    usual = "\t" if path.suffix.lower() == ".tsv" else ","
+    starts = range(bool(declared), min(len(lines), _MOST_LINES_ABOVE_HEADER))
+    places = list(itertools.product(starts, [declared[1]] if declared else [usual, *_SEPARATORS]))
+    if not places:
+        raise UsageError(f"{path} holds no documents.")
+    return max(places, key=likeness)
+
+
+def _records(lines: list[str], start: int, separator: str, padded: bool, path: Path) -> Iterator[tuple[int, list[str]]]:
+    # pandas would not say on which line a row starts, and its fast parser drops a stray quote without a word.
+    reader, line = csv.reader(lines[start:], delimiter=separator, skipinitialspace=padded, strict=True), start + 1
+    try:
+        for cells in reader:
+            yield line, [cell.strip(" ") for cell in cells] if padded else cells
+            line = start + reader.line_num + 1
+    except csv.Error as error:
+        raise UsageError(
+            f"{path}, line {line}: its quotes don't pair up ({error}). A quote inside a cell is written twice."
+        ) from None
+
+
+def restore_types(rows: list[dict[str, Any]], places: list[str], fields: Fields) -> None:
+    """Give back the lists, labels and truth values that a task computes with, and that saving turned into text."""
+    for name in sorted(fields.names & rows[0].keys(), key=fields.is_label):
+        cells = [row[name] for row in rows]
+        if fields.is_label(name):
+            values = _labels(name, rows, places, fields)
+        elif fields.is_printed(name):
+            continue
+        elif all(cell.strip().lower() in _BOOLEANS for cell in cells):
+            values = [_BOOLEANS[cell.strip().lower()] for cell in cells]
+        else:
+            values = [_structure(cell) for cell in cells]
+            if 2 * values.count(None) > len(values):
+                continue
+            if None in values:
+                raise UsageError(
+                    f"{places[values.index(None)]}: {name!r} is no list or object, as it is in other rows."
+                )
+        for row, value in zip(rows, values, strict=True):
+            row[name] = value
+
+
+def _labels(name: str, rows: list[dict[str, Any]], places: list[str], fields: Fields) -> list[Any]:
+    """A label is a choice's number or its text, which can't be told apart where the choices are small numbers."""
+    cells = [row[name] for row in rows]
+    if all(
+        cell.strip().lower() in _BOOLEANS and cell not in fields.choices(row)
+        for cell, row in zip(cells, rows, strict=True)
+    ):
+        return [_BOOLEANS[cell.strip().lower()] for cell in cells]
+    numbers = [int(cell) if cell.strip().isdecimal() else None for cell in cells]
+    if all(row[name] in fields.choices(row) for row in rows):
+        if all(number in range(len(fields.choices(row))) for number, row in zip(numbers, rows, strict=True)):
+            for number, row, place in zip(numbers, rows, places, strict=True):
+                if fields.choices(row).index(row[name]) != number:
+                    raise UsageError(
+                        f"{place}: the {name} {row[name]} may be a choice or a choice's number. Save the data as JSON."
+                    )
+        return cells
+    if 2 * numbers.count(None) > len(numbers):
+        return cells
+    if None in numbers:
+        row = numbers.index(None)
+        raise UsageError(f"{places[row]}: the {name} {cells[row]!r} is not a choice's number, as it is in other rows.")
+    return numbers
+
+
+def _structure(cell: str) -> list[Any] | dict[str, Any] | None:
+    """A list or an object as JSON, Python or NumPy writes it."""
+    text = cell.strip()
+    if not text.startswith(("[", "{")):
+        return None
+    if re.fullmatch(rf"\[(?:(?:{_QUOTED})\s*)+\]", text):  # with no commas, Python would join the strings
+        text = f"[{', '.join(re.findall(_QUOTED, text))}]"
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            value = parse(text)
+        except (ValueError, SyntaxError, TypeError):
+            continue
+        return value if isinstance(value, list | dict) else None
+    return None
