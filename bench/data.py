@@ -11,6 +11,7 @@ import yaml
 from huggingface_hub import metadata_load
 
 from diffulex.errors import UsageError, warn
+from diffulex.loading.files import read_json
 
 from .fields import Fields
 from .tables import SUFFIXES, Table, first_failing, read_table
@@ -61,8 +62,8 @@ def with_local_data(
 
 def _splits(path: Path, config: str | None, scored: str, own_config: bool) -> Splits:
     """The files of each split. `config` is the part of the Hub's data set that the task reads."""
-    splits = {scored: [path]} if path.is_file() or _is_saved(path) else _named_after_splits(path)
-    if not own_config and (scored in splits or "test" in splits or (path / "dataset_dict.json").is_file()):
+    splits = {} if own_config else _unpacked(path, scored)
+    if splits and (config not in splits or config == scored):
         return splits
     configs = _configs(path)
     if config in configs:
@@ -81,16 +82,19 @@ def _splits(path: Path, config: str | None, scored: str, own_config: bool) -> Sp
     return _as_on_the_hub(path, None)
 
 
-def _is_saved(folder: Path) -> bool:
-    return (folder / "state.json").is_file()
-
-
-def _named_after_splits(folder: Path) -> Splits:
-    """As in test.jsonl, or in what `DatasetDict.save_to_disk` writes."""
-    inside = sorted(folder.iterdir())
-    files = [path for suffix in reversed(SUFFIXES) for path in inside if path.suffix.lower() == suffix]
-    saved = [path for path in inside if _is_saved(path)]
-    return {path.name: [path] for path in saved} | {path.stem: [path] for path in files if path.is_file()}
+def _unpacked(path: Path, scored: str) -> Splits:
+    """One file, files that are named as test.jsonl is, or what `save_to_disk` wrote. Empty for any other folder."""
+    if path.is_file():
+        return {scored: [path]}
+    inside = [file for file in sorted(path.iterdir()) if file.is_file()]
+    named = {file.stem: [file] for suffix in reversed(SUFFIXES) for file in inside if file.suffix.lower() == suffix}
+    if scored in named or "test" in named:
+        return named
+    if (path / "dataset_dict.json").is_file():
+        return {split: [path / split] for split in read_json(path / "dataset_dict.json")["splits"]}
+    if (path / "state.json").is_file():
+        return {scored: [path]}
+    return {file.parent.name: [file.parent] for file in path.glob("*/state.json")}
 
 
 def _configs(folder: Path) -> list[str]:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from diffulex.errors import UsageError
+from diffulex.errors import UsageError, warn
 from diffulex.loading.files import read_text
 
 from .fields import Fields
@@ -18,6 +18,7 @@ from .fields import Fields
 _SEPARATORS = (",", ";", "\t", "|")
 _MOST_LINES_ABOVE_HEADER = 50
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_GROUPED_BY_POINTS = re.compile(r"-?[1-9]\d{0,2}(\.\d{3})+")
 _BOOLEANS = {"true": True, "false": False}
 
 
@@ -45,7 +46,21 @@ def read_sheet(path: Path, fields: Fields) -> list[tuple[int, dict[str, str]]]:
             rows.append(
                 (line, {name: cell for name, cell in itertools.zip_longest(names, cells, fillvalue="") if name})
             )
+    _warn_of_layout(rows, separator, path, fields)
     return rows
+
+
+def _warn_of_layout(rows: list[tuple[int, dict[str, str]]], separator: str, path: Path, fields: Fields) -> None:
+    """What is likelier a habit of spreadsheets than data. It is read as it stands."""
+    cells = [(line, cell) for line, row in rows for name, cell in row.items() if fields.count_in([name])]
+    if line := next((line for line, cell in cells if cell.strip() and cell != cell.strip(" ")), None):
+        warn(f"{path}, line {line}: a cell has spaces around its text, and the task gets them too.")
+    # Semicolons separate the cells where a comma is the decimal mark.
+    grouped = ((line, cell) for line, cell in cells if separator == ";" and _GROUPED_BY_POINTS.fullmatch(cell))
+    if found := next(grouped, None):
+        warn(f"{path}, line {found[0]}: {found[1]} is read with a decimal point. If that groups thousands, remove it.")
+    if rows and re.fullmatch(r"(?i)(grand )?(totals?|sum):?", next(iter(rows[-1][1].values())).strip()):
+        warn(f"{path}, line {rows[-1][0]}: this row looks like a total, and is scored as a document.")
 
 
 def _find_header(lines: list[str], path: Path, fields: Fields) -> tuple[int, str]:

@@ -29,6 +29,7 @@ class Fault(NamedTuple):
     doc_id: int
     doc: Mapping[str, Any]
     message: str
+    is_certain: bool = True
 
 
 def unmatchable_targets(task: ConfigurableTask, instances: list[Instance], main: Headline) -> Iterator[Fault]:
@@ -38,25 +39,28 @@ def unmatchable_targets(task: ConfigurableTask, instances: list[Instance], main:
     answers = [_answer(task, instance.doc) for instance in instances]
     # pandas and Arrow store 4 as 4.0 in a column that has one fraction or one gap.
     were_floats = all(re.fullmatch(r"-?\d+\.(?:0|\d*[1-9])", answer) for answer in answers)
+    is_built_in = task.config.process_results is None
     unmatched, faults = [], []
     for index, (instance, answer) in enumerate(zip(instances, answers, strict=True)):
         fault, final = None, answer.rpartition("####")[2].strip()
         if not final:
-            fault = "is empty"
+            # A scorer of the task's own may do without targets.
+            fault = "is empty" if is_built_in or any(answers) else None
         elif not scorer.accepts(instance, answer.rstrip(), final):
             trimmed = {name: value.strip() if isinstance(value, str) else value for name, value in instance.doc.items()}
             if trimmed != instance.doc and scorer.accepts(dataclasses.replace(instance, doc=trimmed), answer, final):
                 fault = "matches no reply, because of the white space around it"
             else:
-                unmatched.append(Fault(index, instance.doc, _message(answer, "matches no reply, not even itself")))
+                message = _message(answer, "matches no reply, not even itself")
+                unmatched.append(Fault(index, instance.doc, message, is_certain=is_built_in))
         elif were_floats and final.endswith(".0") and not scorer.accepts(instance, final[:-2]):
             fault = f"was saved as a float, and the reply {final[:-2]} doesn't match it. Save the column as text"
-        elif _DECIMAL_COMMA.fullmatch(final) and scorer.accepts(instance, final.replace(",", "")):
+        elif _DECIMAL_COMMA.fullmatch(final) and scorer.drops_comma(instance, final):
             fault = f"counts as {final.replace(',', '')}. If that is a decimal comma, write a point"
         if fault:
             faults.append(Fault(index, instance.doc, _message(answer, fault)))
     # Otherwise the task wants its answers in a way that isn't tried here, and the failures say nothing.
-    if 2 * len(unmatched) <= len(instances) or scorer.is_understood(instances[0]):
+    if 2 * len(unmatched) <= len(instances) or (is_built_in and scorer.passes_a_number(instances[0])):
         faults += unmatched
     yield from sorted(faults, key=lambda fault: fault.doc_id)
 
@@ -89,11 +93,13 @@ class _Scorer:
                         return True
         return False
 
-    def is_understood(self, instance: Instance) -> bool:
-        """Whether the scorer is lm-eval's comparison of texts, behind a filter that lets a plain number through."""
+    def drops_comma(self, instance: Instance, number: str) -> bool:
+        return self.accepts(instance, number.replace(",", "")) and not self.accepts(instance, number.replace(",", "."))
+
+    def passes_a_number(self, instance: Instance) -> bool:
+        """Whether the filter understands one of the ways to answer."""
         with contextlib.suppress(Exception):
-            passes = any(self._filtered(instance, way.format(7)) == "7" for way in self._ways)
-            return passes and self._task.config.process_results is None
+            return any(self._filtered(instance, way.format(7)) == "7" for way in self._ways)
         return False
 
     def _filtered(self, instance: Instance, reply: str) -> Any:

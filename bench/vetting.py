@@ -35,11 +35,13 @@ def vet_targets(
     task: ConfigurableTask, instances: list[Instance], tables: Mapping[str, Table], options: EvalOptions
 ) -> None:
     """`instances` has the first of each document that will run."""
-    faults: list[Fault] = []
-    if task.OUTPUT_TYPE == "multiple_choice" and task.config.process_results is None:
-        faults += _wrong_labels(task, [instance.doc for instance in instances])
     # A task's own scorer can be slow or call a judge, and its authors have tried it on their data.
-    elif task.OUTPUT_TYPE == "generate_until" and (tables or task.config.process_results is None):
+    if not tables and task.config.process_results is not None:
+        return
+    faults: list[Fault] = []
+    if task.OUTPUT_TYPE == "multiple_choice":
+        faults += _wrong_labels(task, [instance.doc for instance in instances])
+    elif task.OUTPUT_TYPE == "generate_until":
         faults += unmatchable_targets(task, instances, headline(task, options.metric))
     _report(faults, task, tables.get("test"), options)
 
@@ -76,10 +78,10 @@ def _is_strict(options: EvalOptions) -> bool:
 def _report(faults: list[Fault], task: ConfigurableTask, table: Table | None, options: EvalOptions) -> None:
     if not faults:
         return
-    index, doc, message = faults[0]
+    index, doc, message, is_certain = max(faults, key=lambda fault: fault.is_certain)
     place = table.places[table.row_of(doc, index)] if table else f"Document {index} of {task.task_name}"
     text = f"{place}: {message}" + (f" In all, {len(faults)} documents can't be scored." if len(faults) > 1 else "")
-    if table and _is_strict(options):
+    if table and is_certain and _is_strict(options):
         raise UsageError(f"{text} To run all the same, set eval.allow_faulty_data=true.")
     warn(text)
 

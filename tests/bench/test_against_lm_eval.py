@@ -154,3 +154,25 @@ def test_smollm2_on_real_questions(bench):
     settings = {"limit": 2, "num_fewshot": 1, "gen_kwargs": {"max_gen_toks": 10}}
     hf = HFLM(model, device="cpu", dtype="float32")
     assert_same_text(folder, *reference(hf, gsm8k("gsm8k.yaml", GSM8K, bench.folder), **settings))
+
+
+@pytest.mark.parametrize("as_id", [False, True])
+def test_what_follows_a_thought_is_that_of_the_hf_model(bench, llama, as_id):
+    definition, settings = gsm8k("gsm8k.yaml", DEMO_DATA, bench.folder), {"limit": 6, "num_fewshot": 0}
+    definition["generation_kwargs"]["max_gen_toks"] = 24
+    words = ["--model", llama, "eval.dataset_limit=6", "eval.max_tokens=24"]
+    whole = samples(bench(*words))
+    end = whole[0]["requests"][0]["token_ids"][9] if as_id else "e"
+    expected = reference(HFLM(llama, device="cpu", think_end_token=end), definition, **settings)
+    folder = bench(*words, f"eval.think_end_token={end}")
+    assert_same_text(folder, *expected)
+    assert [sample["response"] for sample in samples(folder)] != [sample["response"] for sample in whole]
+    with Diffulex(llama) as llm:
+        assert_same_text(folder, *reference(DiffulexLM(llm, think_end_token=end), definition, **settings))
+
+
+def test_a_stop_string_inside_a_thought_ends_nothing(bench):
+    script = bench.scripted({"Question:": "Question: is it #### 9?</think> #### 7\nQuestion: #### 8"})
+    (sample,) = samples(bench(script, "eval.dataset_limit=1", "eval.think_end_token=</think>"))
+    assert sample["response"] == "#### 7\n"
+    assert "the vocabulary has" in bench.error("eval.think_end_token=999999")
