@@ -65,6 +65,7 @@ def test_each_recipe_has_a_page_with_the_three_commands():
         assert [words[:4] for words in first] == [
             ["diffulex", name, "--config", first[0][3]] for name in ("bench", "generate", "serve")
         ]
+        assert first[2][4:] == ["--sampling-from-config"]
         assert "Not measured here" in page.read_text()
         assert f"({page.name})" in page.with_name("README.md").read_text()
         recipes.append(first[0][3])
@@ -152,9 +153,9 @@ def test_one_prompt_and_adapter_give_the_same_tokens_through_every_door(bench):
     assert bench.out == f"{output.text}\n"
     assert f"{len(output.token_ids)} tokens in {output.nfe} forwards" in bench.err
 
-    server = Server(bench.folder / "log", recipe)
+    server = Server(bench.folder / "log", [*recipe, "--sampling-from-config"])
     try:
-        fields = {"temperature": 0, "max_tokens": 24}
+        fields = {"max_tokens": 24}
         assert (
             server.ready().post("/generate", prompt=sample["prompt"], **fields).json()["token_ids"] == output.token_ids
         )

@@ -3,11 +3,16 @@
 import argparse
 import os
 import signal
+from typing import Any
 
 from diffulex.cli import flags
 from diffulex.errors import UsageError
 from diffulex.options import options_of
-from diffulex.server.options import ServerOptions
+from diffulex.params import SamplingParams
+from diffulex.server.options import RequestDefaults, ServerOptions
+
+# A benchmark's seed is for its documents. As a default it would give every client the same draws.
+_NOT_FOR_REQUESTS = ("seed", "trace")
 
 
 def main(argv: list[str], as_module: bool = False) -> int:
@@ -29,6 +34,11 @@ def _serve(argv: list[str], as_module: bool) -> int:
         prog="diffulex serve", description="Start an OpenAI-compatible server, with a playground.", allow_abbrev=False
     )
     parser.add_argument("checkpoint", nargs="?", metavar="MODEL", help="The same as --model.")
+    parser.add_argument(
+        "--sampling-from-config",
+        action="store_true",
+        help="Where a request is silent, use the sampling settings and chat_template_kwargs of --config.",
+    )
     flags.add_flags(parser, "server", options_of(ServerOptions).values(), "server.")
     flags.add_flags(parser, "profiler", options_of(ProfilerOptions).values(), "profiler.")
     add_original_flags(parser)
@@ -43,4 +53,14 @@ def _serve(argv: list[str], as_module: bool) -> int:
         lambda: Diffulex(model, **with_original_flags(model, options, args, as_module)),
         server,
         Profiler(profiling) if profiling.torch_profiler_dir else None,
+        _defaults(args.recipe) if args.sampling_from_config else None,
     )
+
+
+def _defaults(recipe: Any) -> RequestDefaults:
+    """From a config's `eval:` section. One that names no temperature is greedy, as its benchmark is."""
+    if recipe is None:
+        raise UsageError("--sampling-from-config needs --config.")
+    declared = {name: each for name, each in options_of(SamplingParams).items() if name not in _NOT_FOR_REQUESTS}
+    given = {name: value for name, value in vars(recipe).items() if name in declared and value is not None}
+    return RequestDefaults({"temperature": 0.0} | given, recipe.chat_template_kwargs or {})

@@ -1,5 +1,6 @@
 """The original Diffulex's /generate, and its chat route, which a client asks for by sending `stream_mode`."""
 
+import dataclasses
 from collections.abc import AsyncIterator
 
 from starlette.responses import Response
@@ -13,11 +14,13 @@ from diffulex.server.encoding import Encoder
 from diffulex.server.responses import Json, event_stream, json_response, new_id
 from diffulex.server.service import Service
 
-_STREAM_MODE = Option("stream_mode", str, "denoise", True, ("denoise", "block_append"))
+STREAM_MODE = Option(
+    "stream_mode", str, "denoise", True, ("denoise", "block_append"), "Stream each denoising step, or settled text."
+)
 
 
 def asks_for_original(body: Body) -> bool:
-    return _STREAM_MODE.name in body.left
+    return STREAM_MODE.name in body.left
 
 
 async def generate(body: Body, service: Service) -> Response:
@@ -38,8 +41,10 @@ async def generate(body: Body, service: Service) -> Response:
 async def chat(body: Body, service: Service) -> Response:
     delivery = body.delivery()
     watch = _watch(body, delivery.stream)
-    render = None if service.encoder.tokenizer.chat_template else shapes.role_lines
-    order = body.chat_order(body.take_bulk("messages"), delivery, render=render)
+    options = openai.chat_options(body)
+    if not (options.chat_template or service.encoder.tokenizer.chat_template):
+        options = dataclasses.replace(options, chat_template=shapes.ROLE_LINES, add_special_tokens=True)
+    order = body.chat_order(body.take_bulk("messages"), options, delivery)
     openai.check_rest(body)
     call = await service.start(order, watch)
     if watch == "steps":
@@ -53,7 +58,7 @@ async def chat(body: Body, service: Service) -> Response:
 
 
 def _watch(body: Body, stream: bool) -> Watch:
-    mode = body.take_option(_STREAM_MODE)
+    mode = body.take_option(STREAM_MODE)
     return "ending" if not stream else "steps" if mode == "denoise" else "text"
 
 

@@ -1,6 +1,6 @@
 """The original Diffulex's names and shapes for what its server answers."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -9,6 +9,9 @@ if TYPE_CHECKING:
 
 Json = dict[str, Any]
 Decode = Callable[[list[int]], str]
+
+ROLE_LINES = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
+"""What stands in for a missing chat template."""
 
 _REASONS = {"eos": "eos_token_generated", "max_nfe": "max_nfe_reached", "repetition": "max_repetition_run_reached"}
 
@@ -67,11 +70,6 @@ def append(snapshot: "Snapshot", before: "Snapshot") -> Json:
         "token_ids": snapshot.token_ids[offset:],
         **_progress(snapshot),
     }
-
-
-def role_lines(messages: Sequence[Mapping[str, Any]]) -> str:
-    """What stands in for a missing chat template."""
-    return "".join(f"{message['role']}: {message['content']}\n" for message in messages) + "assistant:"
 
 
 def _filled(snapshot: "Snapshot") -> list[int]:

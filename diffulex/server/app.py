@@ -8,7 +8,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from diffulex.compat import server_routes as original
 from diffulex.errors import UsageError
-from diffulex.server import openai, playground
+from diffulex.server import openai, playground, schema, tokens
 from diffulex.server.body import Body
 from diffulex.server.errors import HttpError
 from diffulex.server.guard import Guard
@@ -36,6 +36,14 @@ def create_app(service: Service) -> FastAPI:
     @app.get("/v1/models")
     async def models() -> Response:
         return openai.models(service)
+
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        return await tokens.tokenize(Body(await request.body(), service), service)
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        return await tokens.detokenize(Body(await request.body(), service), service)
 
     @app.post("/generate")
     async def generate(request: Request) -> Response:
@@ -67,6 +75,10 @@ def create_app(service: Service) -> FastAPI:
     @app.get("/metrics")
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/openapi.json")
+    async def openapi() -> Response:
+        return json_response(schema.document(service))
 
     @app.get("/")
     async def page() -> Response:

@@ -7,14 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from diffulex import registry
+from diffulex.chat import ChatError, ChatOptions
 from diffulex.errors import UsageError, unknown
 from diffulex.options import Checked, Option, option, options_of
 from diffulex.params import SamplingParams
-from diffulex.server.encoding import DEEPEST, Render, is_within
+from diffulex.server.encoding import DEEPEST, is_within
 from diffulex.server.errors import HttpError, invalid
 from diffulex.server.service import Order, Service
 
 _MOST_FIELDS = 128
+ADD_SPECIAL_TOKENS = Option("add_special_tokens", bool, True, False, (), "Add those of the tokenizer, such as a BOS.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,9 +28,21 @@ class Delivery(Checked):
     user: str | None = option(None, "Not used.")
 
 
-def sampling_options() -> dict[str, Option]:
+def sampling_options(defaults: Mapping[str, Any] | None = None) -> dict[str, Option]:
     """A trace has no place in any route's answer."""
-    return {name: declared for name, declared in options_of(SamplingParams).items() if name != "trace"}
+    declared = _with_defaults(SamplingParams, defaults or {})
+    declared["top_k"] = dataclasses.replace(declared["top_k"], low=-1)  # vLLM's clients write -1 for off
+    del declared["trace"]
+    return declared
+
+
+def chat_options(service: Service) -> dict[str, Option]:
+    return _with_defaults(ChatOptions, {"allow_dropped_parts": service.options.allow_dropped_parts})
+
+
+def _with_defaults(cls: type, defaults: Mapping[str, Any]) -> dict[str, Option]:
+    declared = dict(options_of(cls))
+    return declared | {name: dataclasses.replace(declared[name], default=value) for name, value in defaults.items()}
 
 
 class Body:
@@ -36,7 +50,7 @@ class Body:
 
     def __init__(self, raw: bytes, service: Service) -> None:
         service.require_ready()
-        self._encoder, self._limits, self._size = service.encoder, service.options, len(raw)
+        self._service, self._encoder, self._limits, self.size = service, service.encoder, service.options, len(raw)
         # Parsing holds up every thread, for a time that grows with the values. No request that fits has this many.
         most = self._limits.max_prompts * self._encoder.config.max_model_len + self._limits.max_chat_values
         if len(raw) > most and max(raw.count(mark) for mark in (b",", b"[", b"{")) > most:
@@ -88,14 +102,35 @@ class Body:
             raise invalid("prompt", f"{asked} are over the limit of {self._limits.max_prompts} in one request.")
         if not all(isinstance(prompt, str | list) for prompt in prompts):
             raise HttpError("malformed_body", "prompt must be a string or a list of token ids.", "prompt")
-        return self._order(lambda: self._encoder.prompts(prompts), len(prompts), delivery, copies)
+        special = self.take_option(ADD_SPECIAL_TOKENS)
+        return self._order(lambda: self._encoder.prompts(prompts, special), len(prompts), delivery, copies)
 
-    def chat_order(self, messages: Any, delivery: Delivery, copies: int = 1, render: Render | None = None) -> Order:
-        """`render` stands in for the chat template."""
-        tools, variables = self.take_bulk("tools"), self.take_bulk("chat_template_kwargs")
+    def chat_order(self, messages: Any, options: ChatOptions, delivery: Delivery, copies: int = 1) -> Order:
         if copies > self._limits.max_prompts:
             raise invalid("n", f"n = {copies} is over the limit of {self._limits.max_prompts} in one request.")
-        return self._order(lambda: [self._encoder.chat(messages, tools, variables, render)], 1, delivery, copies)
+        return self._order(lambda: [self._encoder.chat(messages, options)], 1, delivery, copies)
+
+    def chat_options(self) -> ChatOptions:
+        source = self._template()
+        values = {
+            name: self.take_bulk(name) if declared.kind is None else self.take_option(declared)
+            for name, declared in chat_options(self._service).items()
+        }
+        values["chat_template"] = source
+        try:
+            return ChatOptions(**values)
+        except ChatError as error:
+            raise invalid(error.field, str(error)) from None
+
+    def _template(self) -> str | None:
+        """A template is a program. Jinja's sandbox keeps it from the machine, but bounds neither time nor memory."""
+        source, own = self.take_bulk("chat_template"), self._encoder.tokenizer.chat_template
+        if source is not None and not isinstance(source, str):
+            raise invalid("chat_template", "chat_template must be a string.")
+        is_own = source in own if isinstance(own, dict) else source == own
+        if not (source is None or is_own or self._limits.trust_request_chat_template):
+            raise invalid("chat_template", "chat_template needs a server started with --trust-request-chat-template.")
+        return source
 
     def _order(self, encode: Callable[[], list[list[int]]], count: int, delivery: Delivery, copies: int) -> Order:
         params, limit = self._params(), self._limits.request_timeout
@@ -105,11 +140,14 @@ class Body:
             [dataclasses.replace(params, seed=seed) for seed in seeds] * count,
             copies,
             min(delivery.timeout or limit, limit),
-            self._size,
+            self.size,
         )
 
     def _params(self) -> SamplingParams:
-        values = {name: self.take_option(declared) for name, declared in sampling_options().items() if name != "stop"}
+        declared = sampling_options(self._service.defaults.sampling)
+        values = {name: self.take_option(each) for name, each in declared.items() if name != "stop"}
+        if values["top_k"] == -1:
+            values["top_k"] = 0
         # The engine would also take the path of a Python file, and run it.
         if (name := values["decoding_strategy"]) is not None and name not in registry.strategy_names():
             raise invalid("decoding_strategy", str(unknown("decoding_strategy", name, registry.strategy_names())))

@@ -1,15 +1,17 @@
 """From a request's prompts and messages to token ids. This runs on neither the event loop nor the engine's thread."""
 
-from collections.abc import Callable
+import logging
+import re
+from collections.abc import Mapping
 from typing import Any
 
-from diffulex.chat import ChatTemplate, Message, is_list_of_objects
+from diffulex.chat import ChatError, ChatOptions, ChatTemplate
 from diffulex.config import Config
 from diffulex.errors import UsageError
 from diffulex.prompts import encode_text
 from diffulex.server.errors import invalid
 
-Render = Callable[[list[Message]], str]
+logger = logging.getLogger("diffulex")
 
 DEEPEST = 32
 
@@ -27,46 +29,64 @@ def is_within(root: Any, most: int) -> bool:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, config: Config, max_chat_values: int) -> None:
+    """`variables` are the server's defaults for the chat template."""
+
+    def __init__(self, tokenizer: Any, config: Config, max_chat_values: int, variables: Mapping[str, Any]) -> None:
         self.tokenizer, self.config, self._max_chat_values = tokenizer, config, max_chat_values
-        self._template = ChatTemplate(tokenizer)
+        self._variables = variables
+        self._template = ChatTemplate(tokenizer, defaults=variables)
+        if variables and tokenizer.chat_template:  # so that a fault in them shows now, and is blamed on no client
+            ChatTemplate(tokenizer).render([{"role": "user", "content": "Hello."}], variables=variables)
+        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        self._special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))))
+        self._special_starts = {token[:end] for token in special for end in range(1, len(token))}
+        self._longest_special = max(map(len, special), default=0)
 
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
 
-    def prompts(self, prompts: list[str | list[Any]]) -> list[list[int]]:
+    def without_special_tokens(self, text: str, ended: bool) -> str:
+        """Settled text can end inside a token, so what may be the start of a special one waits for the rest."""
+        *before, last = self._special.split(text)
+        starts = range(0 if ended else min(len(last), self._longest_special), 0, -1)
+        held = next((length for length in starts if last[-length:] in self._special_starts), 0)
+        return "".join(before) + last[: len(last) - held]
+
+    def prompts(self, prompts: list[str | list[Any]], add_special_tokens: bool) -> list[list[int]]:
         """The engine checks the ids."""
         encoded = []
         for index, prompt in enumerate(prompts):
             try:
                 if isinstance(prompt, str):  # an empty one stays empty: it would pass as a lone BOS
-                    prompt = self._encode(prompt, add_special_tokens=True) if prompt else []
+                    prompt = self._encode(prompt, add_special_tokens) if prompt else []
                 encoded.append(self._fitting(prompt))
             except UsageError as error:
                 raise invalid("prompt", f"Prompt {index}: " * (len(prompts) > 1) + str(error)) from None
         return encoded
 
-    def chat(self, messages: Any, tools: Any, variables: Any, render: Render | None = None) -> list[int]:
-        if tools is not None and not is_list_of_objects(tools):
-            raise invalid("tools", "tools must be a list of objects.")
-        if variables is not None and not isinstance(variables, dict):
-            raise invalid("chat_template_kwargs", "chat_template_kwargs must be an object.")
+    def chat(self, messages: Any, options: ChatOptions) -> list[int]:
+        source = options.chat_template
+        template = self._template if source is None else ChatTemplate(self.tokenizer, source, self._variables)
         self._check_size(messages)
         try:
-            conversation = self._template.adapt(messages)
-        except UsageError as error:
-            raise invalid("messages", str(error)) from None
-        self._check_size([conversation, tools, variables])  # again, now that tool calls' arguments are parsed
-        if render is not None:
-            return self._fitting(self._encode(render(conversation), add_special_tokens=True))
-        text = self._template.render(conversation, tools, variables)
-        return self._fitting(self._encode(text, add_special_tokens=False))
+            request = template.request(messages, options)
+            # Again, now that tool calls' arguments are parsed.
+            self._check_size([request["messages"], options.tools, options.chat_template_kwargs, options.documents])
+            text = template.prompt(request)
+        except ChatError as error:
+            raise invalid(error.field, str(error)) from None
+        ids = self._fitting(self._encode(text, options.add_special_tokens))
+        if loss := template.loss(request, text):  # last, since it renders again
+            if not options.allow_dropped_parts:
+                raise invalid(loss.field, f"{loss} Leave it out, or set allow_dropped_parts.")
+            logger.warning("%.300a", str(loss))
+        return ids
 
     def _check_size(self, chat: Any) -> None:
         """A template runs as Python, and so takes turns with the engine's thread for as long as it renders."""
         if not is_within(chat, self._max_chat_values):
             limit = f"the limit of {self._max_chat_values} values or {DEEPEST} levels of JSON"
-            raise invalid("messages", f"messages, tools and chat_template_kwargs are over {limit}.")
+            raise invalid("messages", f"messages, tools, documents and chat_template_kwargs are over {limit}.")
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         """Megabytes take seconds and hundreds of MiB to tokenise, so a long text is tried from its start."""

@@ -1,5 +1,6 @@
 """The /v1 routes, in OpenAI's format."""
 
+import dataclasses
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from typing import Any
 
 from starlette.responses import Response
 
+from diffulex.chat import ChatOptions
 from diffulex.options import Option
 from diffulex.server.body import Body
 from diffulex.server.call import Call, Snapshot
@@ -14,23 +16,48 @@ from diffulex.server.errors import invalid
 from diffulex.server.responses import Json, event_stream, json_response, new_id
 from diffulex.server.service import Order, Service
 
-_N = Option("n", int, 1, True, (), low=1)
-_MODEL = Option("model", str, None, True, ())
-# Clients send these unasked, with values that change nothing.
-_NEUTRAL: dict[str, tuple[Any, ...]] = {
+N = Option("n", int, 1, True, (), "Answers for each prompt. With a seed, they get seed, seed + 1 and so on.", low=1)
+MODEL = Option("model", str, None, True, (), "Any name: the server has one model.")
+MAX_COMPLETION_TOKENS = Option("max_completion_tokens", int, None, True, (), "The same as max_tokens.", low=1)
+SKIP_SPECIAL_TOKENS = Option("skip_special_tokens", bool, False, False, (), "Leave special tokens out of the text.")
+REASONING_EFFORT = Option("reasoning_effort", str, None, True, (), "Sets the template's variable of this name.")
+STREAM_OPTIONS = ("include_usage", "continuous_usage_stats")
+LABELS = ("metadata", "prompt_cache_key", "prompt_cache_retention", "request_id", "safety_identifier", "session_id")
+"""Fields for a provider's logs and routing. No value of them bears on an answer."""
+NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "bad_words": ([],),
     "best_of": (1,),
     "echo": (False,),
     "frequency_penalty": (0,),
+    "function_call": ("auto", "none"),
+    "functions": ([],),
+    "include_reasoning": (True,),
+    "include_stop_str_in_output": (False,),
+    "length_penalty": (1,),
     "logit_bias": ({},),
     "logprobs": (False,),
-    "parallel_tool_calls": (True,),
+    "min_p": (0,),
+    "min_tokens": (0,),
+    "modalities": (["text"],),
+    "parallel_tool_calls": (True, False),
     "presence_penalty": (0,),
+    "priority": (0,),
+    "repetition_penalty": (1,),
     "response_format": ({"type": "text"},),
+    "return_token_ids": (False,),
+    "return_tokens_as_token_ids": (False,),
+    "service_tier": ("auto", "default"),
+    "spaces_between_special_tokens": (True,),
+    "stop_token_ids": ([],),
     "store": (False,),
     "suffix": ("",),
     "tool_choice": ("auto", "none"),
     "top_logprobs": (0,),
+    "use_beam_search": (False,),
 }
+"""Fields that are not supported, each with the values that ask for nothing. Clients send those unasked."""
+
+Show = Callable[[Snapshot], str]
 
 
 @dataclass(frozen=True)
@@ -62,29 +89,47 @@ CHAT = _Format(
 def models(service: Service) -> Response:
     service.require_ready()
     model = {"id": service.model_name, "object": "model", "created": service.started, "owned_by": "diffulex"}
-    limit = {"max_model_len": service.encoder.config.max_model_len}
-    return json_response({"object": "list", "data": [model | limit]})
+    config = service.encoder.config
+    # vLLM's additions. Its benchmark loads the tokenizer from `root`.
+    extra = {"root": config.model.name, "max_model_len": config.max_model_len}
+    return json_response({"object": "list", "data": [model | extra]})
 
 
 async def completions(body: Body, service: Service) -> Response:
     prompt, delivery = body.take_bulk("prompt"), body.delivery()
     several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
-    order = body.prompt_order(prompt if several else [prompt], delivery, body.take_option(_N))
+    _merge_lengths(body)
+    order = body.prompt_order(prompt if several else [prompt], delivery, body.take_option(N))
     return await _answer(body, service, order, delivery.stream, _TEXT)
 
 
 async def chat_completions(body: Body, service: Service) -> Response:
     delivery = body.delivery()
-    length = body.take("max_completion_tokens")
-    if length is not None and body.left.setdefault("max_tokens", length) != length:
-        raise invalid("max_completion_tokens", "max_completion_tokens and max_tokens disagree. Send one.")
-    order = body.chat_order(body.take_bulk("messages"), delivery, body.take_option(_N))
+    _merge_lengths(body)
+    order = body.chat_order(body.take_bulk("messages"), chat_options(body), delivery, body.take_option(N))
     return await _answer(body, service, order, delivery.stream, CHAT)
 
 
+def chat_options(body: Body) -> ChatOptions:
+    """With OpenAI's own fields, which bear on the prompt too."""
+    options = body.chat_options()
+    if (effort := body.take_option(REASONING_EFFORT)) is not None:
+        variables = {REASONING_EFFORT.name: effort, **(options.chat_template_kwargs or {})}
+        if variables[REASONING_EFFORT.name] != effort:
+            raise invalid("reasoning_effort", "reasoning_effort and chat_template_kwargs disagree. Send one.")
+        options = dataclasses.replace(options, chat_template_kwargs=variables)
+    if body.left.get("tool_choice") == "none":  # nothing constrains the output, so the model must not hear of them
+        return dataclasses.replace(options, tools=None)
+    if options.tools and body.left.get("parallel_tool_calls") is False:
+        raise invalid("parallel_tool_calls", "parallel_tool_calls cannot be false with tools: nothing limits calls.")
+    return options
+
+
 def check_rest(body: Body) -> None:
-    body.take_option(_MODEL)  # there is one model, whatever the client calls it
-    body.refuse_rest(_NEUTRAL)
+    body.take_option(MODEL)
+    for name in LABELS:
+        body.take_bulk(name)
+    body.refuse_rest(NEUTRAL)
 
 
 def head(service: Service, form: _Format, kind: str) -> Json:
@@ -104,39 +149,55 @@ def usage(endings: list[Snapshot], copies: int = 1) -> Json:
     }
 
 
+def _merge_lengths(body: Body) -> None:
+    length = body.take_option(MAX_COMPLETION_TOKENS)
+    if length is not None and body.left.setdefault("max_tokens", length) not in (length, str(length)):
+        raise invalid("max_completion_tokens", "max_completion_tokens and max_tokens disagree. Send one.")
+
+
 async def _answer(body: Body, service: Service, order: Order, stream: bool, form: _Format) -> Response:
-    wants_usage = _wants_usage(body.take("stream_options"))
+    wanted, skips = _stream_options(body.take("stream_options")), body.take_option(SKIP_SPECIAL_TOKENS)
     check_rest(body)
+
+    def show(snapshot: Snapshot) -> str:
+        ended = snapshot.finish_reason is not None
+        return service.encoder.without_special_tokens(snapshot.text, ended) if skips else snapshot.text
+
     call = await service.start(order, "text" if stream else "ending")
     if stream:
-        return event_stream(_chunks(call, head(service, form, form.chunk), form, order.copies, wants_usage))
+        return event_stream(_chunks(call, head(service, form, form.chunk), form, show, order.copies, wanted))
     endings = await call.endings()
-    choices = [_choice(index, form.as_answer(ending.text), ending) for index, ending in enumerate(endings)]
+    choices = [_choice(index, form.as_answer(show(ending)), ending) for index, ending in enumerate(endings)]
     return json_response(head(service, form, form.whole) | {"choices": choices, "usage": usage(endings, order.copies)})
 
 
-def _wants_usage(options: Any) -> bool:
+def _stream_options(options: Any) -> set[str]:
+    """Those that are on."""
     if options is None:
-        return False
+        return set()
     if not isinstance(options, dict):
         raise invalid("stream_options", "stream_options must be an object.")
     for name, value in options.items():
-        if value not in (None, False) and (name != "include_usage" or value is not True):
+        if value not in (None, False) and (name not in STREAM_OPTIONS or value is not True):
             raise invalid("stream_options", f"stream_options.{name} = {value!r} is not supported.")
-    return bool(options.get("include_usage"))
+    return {name for name, value in options.items() if value}
 
 
-async def _chunks(call: Call, head: Json, form: _Format, copies: int, wants_usage: bool) -> AsyncIterator[Json]:
+async def _chunks(
+    call: Call, head: Json, form: _Format, show: Show, copies: int, wanted: set[str]
+) -> AsyncIterator[Json]:
     sent: dict[int, int] = {}
-    tail = {"usage": None} if wants_usage else {}
+    tail: Json = {"usage": None} if wanted else {}
     async for index, snapshot in call.updates():
-        ended = snapshot.finish_reason is not None
-        if (piece := snapshot.text[sent.get(index, 0) :]) or (ended and index not in sent):
+        text, ended = show(snapshot), snapshot.finish_reason is not None
+        if "continuous_usage_stats" in wanted:  # as in vLLM, of this chunk's answer alone
+            tail = {"usage": usage([snapshot])}
+        if (piece := text[sent.get(index, 0) :]) or (ended and index not in sent):
             yield head | {"choices": [_choice(index, form.as_piece(piece, index not in sent), Snapshot())]} | tail
-            sent[index] = len(snapshot.text)
+            sent[index] = len(text)
         if ended:
             yield head | {"choices": [_choice(index, form.as_piece("", False), snapshot)]} | tail
-    if wants_usage:
+    if "include_usage" in wanted:
         yield head | {"choices": [], "usage": usage(call.latest, copies)}
 
 

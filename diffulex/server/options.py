@@ -1,7 +1,8 @@
 """The server's own options."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from diffulex.errors import UsageError
 from diffulex.options import Checked, option
@@ -16,12 +17,14 @@ class ServerOptions(Checked):
     api_key: str | None = option(None, "Bearer token for all but /health and the page. Or set DIFFULEX_API_KEY.")
     served_model_name: str | None = option(None, "The model's name in answers. By default the one it was loaded by.")
     log_level: Literal["critical", "error", "warning", "info", "debug", "trace"] = option("info", "What to log.")
+    trust_request_chat_template: bool = option(False, "Run templates that clients send. One can tie the server up.")
+    allow_dropped_parts: bool = option(False, "Log, and do not refuse, what the chat template leaves out of a prompt.")
     max_queue: int = option(256, "Most prompts that are open beyond those that can run at once.", low=1)
     max_body_bytes: int = option(4 << 20, "Largest request body.", low=1)
     max_prompts: int = option(64, "Most answers that one request asks for: its prompts times n.", low=1)
     max_stop_strings: int = option(16, "Most stop strings in a request.", low=1)
     max_stop_length: int = option(256, "Most characters in a stop string.", low=1)
-    max_chat_values: int = option(16384, "Most JSON values in messages, tools and chat_template_kwargs.", low=1)
+    max_chat_values: int = option(16384, "Most JSON values in a chat's messages, tools and other inputs.", low=1)
     max_option_bytes: int = option(4096, "Largest JSON of any other field, such as decoding_options.", low=1)
     request_timeout: float = option(3600.0, "Seconds from admission to a request's end.", low=_SHORTEST_WAIT)
     client_timeout: float = option(60.0, "Seconds to wait for a body, or for a client to read.", low=_SHORTEST_WAIT)
@@ -34,3 +37,11 @@ class ServerOptions(Checked):
             raise UsageError("host is empty.")
         if self.api_key is not None and not self.api_key.strip():
             raise UsageError("api_key is empty.")
+
+
+@dataclass(frozen=True)
+class RequestDefaults:
+    """What applies where a request is silent, in place of the declared defaults."""
+
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)

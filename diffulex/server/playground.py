@@ -58,7 +58,7 @@ def options(service: Service) -> Response:
 async def run(body: Body, service: Service) -> Response:
     prompt, delivery = body.take_bulk("prompt"), body.delivery()
     if body.take_option(_CHAT):
-        order = body.chat_order([{"role": "user", "content": prompt}], delivery)
+        order = body.chat_order([{"role": "user", "content": prompt}], body.chat_options(), delivery)
     else:
         order = body.prompt_order([prompt], delivery)
     body.refuse_rest({})

@@ -17,7 +17,7 @@ from diffulex.api import Diffulex
 from diffulex.errors import UsageError, warn
 from diffulex.server.app import create_app
 from diffulex.server.errors import HttpError
-from diffulex.server.options import ServerOptions
+from diffulex.server.options import RequestDefaults, ServerOptions
 from diffulex.server.profiler import Profiler
 from diffulex.server.service import Service
 
@@ -30,11 +30,16 @@ _ENGINE_EXIT = 1.0  # seconds for the engine to close, at the least
 _SEND_BUFFER = 128 << 10  # left alone, the kernel would keep megabytes for each client that doesn't read
 
 
-def serve(load: Callable[[], Diffulex], options: ServerOptions, profiler: Profiler | None = None) -> int:
+def serve(
+    load: Callable[[], Diffulex],
+    options: ServerOptions,
+    profiler: Profiler | None = None,
+    defaults: RequestDefaults | None = None,
+) -> int:
     """Serve until a signal (exit status 0) or until the engine fails (1). The port opens before the model loads."""
     _configure_logging(options.log_level)
     with _listen(options) as listener:
-        server = asyncio.run(_serve(load, options, profiler, listener))
+        server = asyncio.run(_serve(lambda: Service(load, options, profiler, defaults or RequestDefaults()), listener))
     service = server.service
     service.worker.stop()
     service.worker.join(max(_ENGINE_EXIT, server.deadline - time.monotonic()) if service.capacity else _ENGINE_EXIT)
@@ -98,10 +103,8 @@ class _Server(uvicorn.Server):
             await asyncio.sleep(_POLL)
 
 
-async def _serve(
-    load: Callable[[], Diffulex], options: ServerOptions, profiler: Profiler | None, listener: socket.socket
-) -> _Server:
-    server = _Server(Service(load, options, profiler))
+async def _serve(service: Callable[[], Service], listener: socket.socket) -> _Server:
+    server = _Server(service())  # which needs the running loop
     await server.serve([listener])
     return server
 

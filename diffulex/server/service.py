@@ -16,7 +16,7 @@ from diffulex.server.call import Call, Snapshot, Watch
 from diffulex.server.encoding import Encoder
 from diffulex.server.errors import HttpError, unless
 from diffulex.server.metrics import Metrics
-from diffulex.server.options import ServerOptions
+from diffulex.server.options import RequestDefaults, ServerOptions
 from diffulex.server.profiler import Profiler
 from diffulex.server.worker import Update, Worker
 
@@ -48,9 +48,12 @@ class Order:
 class Service:
     """Everything here runs on the event loop. Of the engine it reads only the config and the tokenizer."""
 
-    def __init__(self, load: Callable[[], Diffulex], options: ServerOptions, profiler: Profiler | None) -> None:
+    def __init__(
+        self, load: Callable[[], Diffulex], options: ServerOptions, profiler: Profiler | None, defaults: RequestDefaults
+    ) -> None:
         loop = asyncio.get_running_loop()
         self.options = options
+        self.defaults = defaults
         self.profiler = profiler
         self.state: Literal["loading", "ready", "draining", "failed"] = "loading"
         self.error: BaseException | None = None
@@ -85,15 +88,18 @@ class Service:
         task = asyncio.current_task()
         assert task is not None
         task.add_done_callback(lambda _: self._fail(call, HttpError("disconnected", "The client has left.")))
-        lane = self._small_lane if order.body_bytes <= _SMALL_BODY else self._large_lane
         try:
-            prompts = await unless(call.failure, self._loop.run_in_executor(lane, order.encode))
+            prompts = await unless(call.failure, self.off_loop(order.encode, order.body_bytes))
             if call in self._calls:  # its abort may have gone ahead
                 await unless(call.failure, asyncio.wrap_future(self.worker.add(call, prompts)))
         except (HttpError, UsageError) as error:
             self._fail(call, error if isinstance(error, HttpError) else HttpError("invalid_request", str(error)))
             raise
         return call
+
+    def off_loop(self, task: Callable[[], T], body_bytes: int) -> "asyncio.Future[T]":
+        """Run a task on one of the tokenising threads."""
+        return self._loop.run_in_executor(self._small_lane if body_bytes <= _SMALL_BODY else self._large_lane, task)
 
     async def between_steps(self, task: Callable[[], T]) -> T:
         """Run a task on the engine's thread."""
@@ -113,7 +119,8 @@ class Service:
     def on_ready(self, llm: Diffulex, stats: Stats) -> None:
         engine = llm.config.options
         try:
-            self.encoder = Encoder(llm.tokenizer, llm.config, self.options.max_chat_values)
+            variables = self.defaults.chat_template_kwargs
+            self.encoder = Encoder(llm.tokenizer, llm.config, self.options.max_chat_values, variables)
         except Exception as error:  # the loop would only log it, and leave the server loading for good
             self.on_failure(error)
             return
@@ -122,6 +129,8 @@ class Service:
         self.metrics.stats = self.metrics.warm_up = stats
         if self.state == "loading":
             self.state = "ready"
+            if settings := {**self.defaults.sampling, **self.defaults.chat_template_kwargs}:
+                logger.info("Requests default to %s.", ", ".join(f"{key}={value!r}" for key, value in settings.items()))
             logger.info("Ready: serving %s.", self.model_name)
 
     def on_step(self, updates: list[Update], stats: Stats) -> None:

@@ -1,6 +1,6 @@
 """The ways to say what to serve: a recipe, our flags, and the original Diffulex's."""
 
-from diffulex import SamplingParams
+from diffulex import SamplingParams, cli
 from server_support import Server
 from support import adapter, checkpoint, decode_file, load
 
@@ -24,6 +24,38 @@ def test_config_serves_a_recipe_and_flags_win(start, tmp_path):
     assert (reply["token_ids"], reply["nfe"]) == (expected.token_ids, expected.nfe)
     mixed = start(*flags, "--attn-impl", "triton")
     assert (mixed.exit_status(), "attn_impl" in mixed.log()) == (2, True)
+
+
+def test_the_configs_sampling_settings_as_defaults(start, tmp_path, llm):
+    recipe = tmp_path / "recipe.yaml"
+    recipe.write_text(
+        f"format: 1\nengine:\n  model_path: {checkpoint('sdar')}\n  device: cpu\neval:\n  dataset_name: demo\n"
+        "  temperature: 0.5\n  top_k: 3\n  max_tokens: 9\n  ignore_eos: true\n  chat_template_kwargs: {mood: glad}\n"
+    )
+    server = start("--config", recipe, "--sampling-from-config", "--trust-request-chat-template").ready()
+    assert "ignores chat_template_kwargs.mood" in server.log()
+    defaults = {"temperature": 0.5, "top_k": 3, "max_tokens": 9, "ignore_eos": True, "seed": 1}
+    for asked in ({}, {"temperature": 2, "top_k": 0, "max_tokens": 12}):
+        (expected,) = llm.generate("Tom has", SamplingParams(**defaults | asked))
+        assert server.post("/generate", prompt="Tom has", seed=1, **asked).json()["token_ids"] == expected.token_ids
+    messages = [{"role": "user", "content": "Hi"}]
+    answer = server.post("/v1/chat/completions", messages=messages, seed=1, temperature=None).json()
+    assert answer["choices"][0]["message"]["content"] == llm.chat(messages, SamplingParams(**defaults))[0].text
+    for variables, text in [({}, "glad Hi"), ({"mood": "sad"}, "sad Hi")]:
+        asked = {"chat_template": "{{ mood }} {{ messages[0].content }}", "chat_template_kwargs": variables}
+        assert server.post("/tokenize", messages=messages, **asked).json()["tokens"] == llm.tokenizer.encode(text)
+    fields = server.http.get("/openapi.json").json()["components"]["schemas"]["CompletionRequest"]["properties"]
+    assert (fields["temperature"]["default"], "default" in fields["seed"]) == (0.5, False)
+
+
+def test_a_config_without_a_temperature_is_greedy_and_only_with_the_flag(start, capsys):
+    def default(*flags):
+        schemas = start("--config", "demo", *flags).ready().http.get("/openapi.json").json()["components"]["schemas"]
+        return schemas["ChatCompletionRequest"]["properties"]["temperature"]["default"]
+
+    assert (default(), default("--sampling-from-config")) == (1, 0)
+    assert cli.main(["serve", "demo", "--sampling-from-config"]) == 2
+    assert "needs --config" in capsys.readouterr().err
 
 
 def test_the_originals_command_keeps_its_meaning(start):

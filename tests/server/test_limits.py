@@ -6,6 +6,7 @@ import json
 import pytest
 
 from diffulex import registry
+from diffulex.chat import ChatOptions
 from diffulex.options import options_of
 from diffulex.server.body import sampling_options
 from server_support import SDAR, answer_on, until
@@ -128,8 +129,12 @@ def test_no_value_of_any_field_harms_the_server(server):
     asked = [("/v1/completions", {"prompt": "a", name: value}) for name in fields for value in ODD]
     asked += [("/generate", {"prompt": value}) for value in ODD]
     for value in ODD:
-        chats = [{name: value} for name in ("messages", "tools", "chat_template_kwargs", "max_completion_tokens")]
-        chats += [{"messages": [USER | {name: value}]} for name in ("role", "content", "tool_calls")]
+        names = ["messages", "max_completion_tokens", "reasoning_effort", "tool_choice", *options_of(ChatOptions)]
+        chats = [{name: value} for name in names]
+        chats += [{"messages": [USER | {name: value}]} for name in ("role", "content", "tool_calls", "name", "type")]
+        chats += [{"messages": [tool_call("{}"), USER | {"role": "tool", "tool_call_id": value}]}]
+        chats += [{"tools": [{"function": value}]}, {"chat_template_kwargs": {"m": value}}]
+        asked += [("/tokenize", {"prompt": value}), ("/detokenize", {"tokens": value})]
         chats += [
             {"messages": [tool_call(value)]},
             {"messages": [USER | {"content": [{"type": "text", "text": value}]}]},
@@ -141,7 +146,7 @@ def test_no_value_of_any_field_harms_the_server(server):
                 asked += [
                     ("/generate", {"prompt": "a", "decoding_strategy": strategy, "decoding_options": {name: value}})
                 ]
-    answers = [(fields, server.post(path, **sampled | fields)) for path, fields in asked]
+    answers = [(fields, server.post(path, **fields if "token" in path else sampled | fields)) for path, fields in asked]
     assert [(fields, each.text) for fields, each in answers if each.status_code not in (200, 400, 422)] == []
 
 

@@ -133,8 +133,8 @@ def test_an_unsupported_field_is_named_and_disturbs_no_stream(server, llm, chat)
         ("response_format", {"type": "json_schema", "json_schema": {"name": "x", "schema": {}}}),
         ("tool_choice", "required"),
         ("chat_template", "{{ 1 }}"),
-        ("add_generation_prompt", False),
-        ("stream_options", {"continuous_usage_stats": True}),
+        ("repetition_penalty", 1.2),
+        ("stream_options", {"include_obfuscation": True}),
         ("trace", True),
         ("temprature", 0),
     ]

@@ -1,0 +1,164 @@
+"""The OpenAPI document. Its request fields come from the declarations that the routes parse with."""
+
+from collections.abc import Iterable
+from importlib import metadata
+
+from diffulex import registry
+from diffulex.compat.server_routes import STREAM_MODE
+from diffulex.options import Option, options_of
+from diffulex.server import openai
+from diffulex.server.body import ADD_SPECIAL_TOKENS, Delivery, chat_options, sampling_options
+from diffulex.server.responses import Json
+from diffulex.server.service import Service
+
+_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string"}
+_TEXT, _COUNT, _FLAG, _OBJECT = ({"type": name} for name in ("string", "integer", "boolean", "object"))
+_NULL = {"type": "null"}
+
+
+def _list(items: Json) -> Json:
+    return {"type": "array", "items": items}
+
+
+def _any(*schemas: Json) -> Json:
+    return {"anyOf": list(schemas)}
+
+
+def _object(required: Json, optional: Json | None = None) -> Json:
+    return {"type": "object", "properties": required | (optional or {}), "required": list(required)}
+
+
+def _ref(name: str) -> Json:
+    return {"$ref": f"#/components/schemas/{name}"}
+
+
+_IDS = _list(_COUNT | {"minimum": 0})
+_MESSAGES = _list(_ref("Message")) | {"minItems": 1}
+_SHAPES = {
+    "stop": _any(_TEXT, _list(_TEXT)),
+    "decoding_options": _OBJECT,
+    "tools": _list(_OBJECT),
+    "documents": _list(_OBJECT),
+    "chat_template_kwargs": _OBJECT,
+}
+"""Of the options that are not a plain number, string or flag."""
+
+
+def document(service: Service) -> Json:
+    """With this server's own defaults and strategies."""
+    status = _object({"status": _TEXT})
+    health = _operation("health", "The server's state.", _ref("Health"))
+    health["responses"]["503"] = _response("Loading, draining or failed.", _ref("Health"))
+    metrics = _operation("metrics", "Counters in Prometheus' format.", _TEXT)
+    metrics["responses"]["200"]["content"] = {"text/plain": {"schema": _TEXT}}
+    profile = _operation("start_profile", "Start a torch profiler trace.", status, "ProfileRequest")
+    profile["requestBody"]["required"] = False
+    posts = {
+        "/v1/chat/completions": _streaming("chat", "Answer a conversation.", "ChatCompletion"),
+        "/v1/completions": _streaming("complete", "Continue one prompt or several.", "Completion"),
+        "/generate": _streaming("generate", "Continue one prompt, with token ids and denoising steps.", "Generation"),
+        "/tokenize": _operation("tokenize", "The ids of a prompt or a chat.", _ref("Tokens"), "TokenizeRequest"),
+        "/detokenize": _operation("detokenize", "The text of ids.", _object({"prompt": _TEXT}), "DetokenizeRequest"),
+        "/start_profile": profile,
+        "/stop_profile": _operation("stop_profile", "End the trace and write it.", status),
+    }
+    gets = {
+        "/v1/models": _operation("models", "The one model.", _object({"data": _list(_ref("Model"))})),
+        "/health": health | {"security": []},
+        "/metrics": metrics,
+    }
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Diffulex", "version": metadata.version("diffulex")},
+        "paths": {path: {"post": each} for path, each in posts.items()}
+        | {path: {"get": each} for path, each in gets.items()},
+        "components": {
+            "schemas": _requests(service) | _answers(),
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+        },
+        "security": [] if service.options.api_key is None else [{"key": []}],
+    }
+
+
+def _requests(service: Service) -> Json:
+    common = _fields([*sampling_options(service.defaults.sampling).values(), *options_of(Delivery).values()])
+    chat = _fields([*chat_options(service).values(), openai.REASONING_EFFORT])
+    special, model = _fields([ADD_SPECIAL_TOKENS]), _fields([openai.MODEL])
+    v1 = common | model | _fields([openai.N, openai.MAX_COMPLETION_TOKENS, openai.SKIP_SPECIAL_TOKENS])
+    v1["stream_options"] = _any(_object({}, dict.fromkeys(openai.STREAM_OPTIONS, _any(_FLAG, _NULL))), _NULL)
+    v1 |= {name: {"description": "Not used."} for name in openai.LABELS}
+    v1 |= {
+        name: {"enum": [*values, None], "description": "Only these values are supported."}
+        for name, values in openai.NEUTRAL.items()
+    }
+    part = _object({"type": {"const": "text"}, "text": _TEXT})
+    message = {"content": _any(_TEXT, _list(part), _NULL), "tool_calls": _any(_list(_OBJECT), _NULL)}
+    message |= dict.fromkeys(("name", "tool_call_id", "reasoning_content"), _any(_TEXT, _NULL))
+    return {
+        "Message": _object({"role": _TEXT}, message) | {"description": "What the template leaves out is refused."},
+        "ChatCompletionRequest": _object({"messages": _MESSAGES}, v1 | chat),
+        "CompletionRequest": _object({"prompt": _any(_TEXT, _IDS, _list(_any(_TEXT, _IDS)))}, v1 | special),
+        "GenerationRequest": _object({"prompt": _any(_TEXT, _IDS)}, common | special | _fields([STREAM_MODE])),
+        "TokenizeRequest": _any(
+            _object({"prompt": _TEXT}, model | special), _object({"messages": _MESSAGES}, model | chat)
+        ),
+        "DetokenizeRequest": _object({"tokens": _IDS}, model),
+        "ProfileRequest": _object({}, {"profile_prefix": _any(_TEXT, _NULL)}),
+    }
+
+
+def _answers() -> Json:
+    def completion(content: Json) -> Json:
+        choice = _object({"index": _COUNT, **content, "finish_reason": _TEXT}, {"stop_reason": _TEXT})
+        head = {"id": _TEXT, "object": _TEXT, "created": _COUNT, "model": _TEXT}
+        return _object(head | {"choices": _list(choice), "usage": _ref("Usage")})
+
+    counts = dict.fromkeys(("prompt_tokens", "completion_tokens", "total_tokens", "nfe"), _COUNT)
+    generation = dict.fromkeys(("id", "text", "full_text", "finish_reason"), _TEXT)
+    generation |= {"token_ids": _IDS, "full_token_ids": _IDS, "nfe": _COUNT}
+    load = dict.fromkeys(("running", "queue_depth", "capacity"), _COUNT)
+    error = _object({"message": _TEXT, "type": _TEXT, "param": _any(_TEXT, _NULL), "code": _TEXT})
+    return {
+        "ChatCompletion": completion({"message": _object({"role": _TEXT, "content": _TEXT})}),
+        "Completion": completion({"text": _TEXT}),
+        "Usage": _object(counts | {"prompt_tokens_details": _object({"cached_tokens": _COUNT})}),
+        "Generation": _object(generation, {"ignored_fields": _list(_TEXT)}),
+        "Tokens": _object({"tokens": _IDS, "count": _COUNT, "max_model_len": _COUNT}),
+        "Model": _object({"id": _TEXT, "root": _TEXT, "created": _COUNT, "max_model_len": _COUNT}),
+        "Health": _object({"status": _TEXT, **load, "rejections": _OBJECT}),
+        "Error": _object({"error": error, "detail": _TEXT}),
+    }
+
+
+def _fields(options: Iterable[Option]) -> Json:
+    """Each may be null, which is the same as leaving it out."""
+    shapes = _SHAPES | {"decoding_strategy": {"enum": list(registry.strategy_names())}}
+    fields = {}
+    for each in options:
+        limits = {"minimum": each.low, "maximum": each.high, "enum": list(each.choices) or None}
+        shape = shapes.get(each.name, {}) if each.kind is None else {"type": _TYPES[each.kind]}
+        shape = shape | {key: value for key, value in limits.items() if value is not None}
+        default = {} if each.default is None else {"default": each.default}
+        fields[each.name] = _any(shape, _NULL) | {"description": each.help} | default
+    return fields
+
+
+def _operation(name: str, summary: str, answer: Json, request: str | None = None) -> Json:
+    responses = {"200": _response("The answer.", answer), "default": _response("Why there is none.", _ref("Error"))}
+    body = {"requestBody": {"required": True, "content": _json(_ref(request))}} if request else {}
+    return {"operationId": name, "summary": summary, **body, "responses": responses}
+
+
+def _streaming(name: str, summary: str, answer: str) -> Json:
+    operation = _operation(name, summary, _ref(answer), f"{answer}Request")
+    events = _TEXT | {"description": "With stream: server-sent events of JSON, and then [DONE]."}
+    operation["responses"]["200"]["content"]["text/event-stream"] = {"schema": events}
+    return operation
+
+
+def _response(description: str, schema: Json) -> Json:
+    return {"description": description, "content": _json(schema)}
+
+
+def _json(schema: Json) -> Json:
+    return {"application/json": {"schema": schema}}
