@@ -16,11 +16,12 @@ class EngineOptions(Checked):
     """What the user asked for. None means: work it out from the checkpoint and the machine."""
 
     model_name: str | None = option(None, "Model family, if it is not to be detected from config.json.")
-    tokenizer_path: str | None = option(None, "Hub id or folder of the tokenizer, if not the model's.")
+    revision: str | None = option(None, "Branch, tag or commit of a model on the Hub.")
+    tokenizer_path: str | None = option(None, "Hub id or folder of the tokenizer, if not the adapter's or the model's.")
     mask_token_id: int | None = option(None, "Id of the mask token. Wins over the checkpoint and tokenizer.", low=0)
     lora_path: str | None = option(None, "Hub id or folder of a PEFT LoRA adapter.")
     pre_merge_lora: bool = option(False, "Add the adapter into the weights when loading. Changes rounding only.")
-    device: str | None = option(None, "cpu, cuda or cuda:N. By default cuda if there is one.")
+    device: str | None = option(None, "cpu, cuda, cuda:N or mps. By default cuda if there is one.")
     dtype: DType | None = option(None, "By default float32 on a CPU, and the checkpoint's on a GPU.")
     max_model_len: int | None = option(None, "Most tokens of prompt plus output. By default up to 4096.", low=2)
     max_num_reqs: int = option(128, "Most requests that run at once.", low=1)

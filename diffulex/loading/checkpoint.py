@@ -1,96 +1,97 @@
-"""Tensors from safetensors files, sharded or not."""
+"""The tensors of a checkpoint or an adapter, in one file or in shards."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from diffulex.errors import UsageError
-from diffulex.loading.files import lfs_hint, read_config
+from diffulex.loading.files import read_config
 from diffulex.loading.hub import fetch
+from diffulex.loading.tensor_files import Stored, read_tensors, unwrapped
 from diffulex.models.info import Location
 from diffulex.models.source import Index, check_shape
 
 INDEX = "model.safetensors.index.json"
-_WHOLE = "model.safetensors"
-_ITEM_SIZES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2}
+_CHECKPOINT_FILES = ("model.safetensors", INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _CHUNK_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
-class _Entry:
-    file: Path
-    shape: tuple[int, ...]
-    dtype: str
+class Tensors:
+    """A tensor source that copies a few megabytes at a time."""
 
-
-class SafetensorsFiles:
-    """A tensor source. Every file's header is checked before any tensor is read."""
-
-    def __init__(self, owner: str, files: Sequence[Path]) -> None:
-        self._owner = owner
-        self._entries: dict[str, _Entry] = {}
-        for file in files:
-            for name, entry in _header(file).items():
-                if name in self._entries:
-                    raise UsageError(f"{owner} has {name} in both {self._entries[name].file.name} and {file.name}.")
-                self._entries[name] = entry
+    owner: str
+    stored: Mapping[str, Stored]
 
     @property
     def names(self) -> Collection[str]:
-        return self._entries.keys()
+        return self.stored.keys()
 
-    def shape(self, name: str) -> tuple[int, ...]:
-        return self._entries[name].shape
+    def get(self, name: str, shape: tuple[int, ...]) -> Stored:
+        check_shape(self.owner, name, self.stored[name].shape if name in self.stored else None, shape)
+        return self.stored[name]
 
     def copy(self, name: str, shape: tuple[int, ...], index: Index, out: Tensor) -> None:
-        check_shape(self._owner, name, self.shape(name) if name in self._entries else None, shape)
-        entry = self._entries[name]
-        if entry.dtype not in _ITEM_SIZES:
-            raise UsageError(f"{self._owner} stores {name} as {entry.dtype}. Quantized weights are not supported.")
+        stored = self.get(name, shape)
         first, stop, _ = index[0].indices(shape[0])
-        rows = max(1, _CHUNK_BYTES // (math.prod(shape[1:]) * _ITEM_SIZES[entry.dtype]))
+        rows = max(1, _CHUNK_BYTES // (4 * math.prod(shape[1:])))
         for start in range(first, stop, rows):
             end = min(start + rows, stop)
-            # Mapped pages count as the process's memory until the file is closed, so it is opened for each chunk.
-            with safe_open(entry.file, "pt") as file:
-                out[start - first : end - first].copy_(file.get_slice(name)[(slice(start, end), *index[1:])])
+            out[start - first : end - first].copy_(stored.rows(start, end)[(slice(None), *index[1:])])
 
 
-def open_checkpoint(location: Location) -> SafetensorsFiles:
-    folder = location.folder
-    if not (folder / _WHOLE).exists() and not (folder / INDEX).exists():
-        folder = fetch(location, [_WHOLE, INDEX])
-    if (folder / _WHOLE).exists() or not (folder / INDEX).exists():
-        return open_files("The checkpoint", location, [_WHOLE])
-    index = read_config(folder / INDEX)
-    weight_map = index.section("weight_map")
-    if not weight_map.values:
-        raise index.error("weight_map is missing")
-    return open_files("The checkpoint", location, sorted({weight_map.text(name) for name in weight_map.values}))
+def has_weights(location: Location) -> bool:
+    """Whether it is a whole model. Some trainers save the base's config.json beside an adapter."""
+    if location.revision is not None:
+        return (location.folder / "config.json").exists() and _first_of(_CHECKPOINT_FILES, location) is not None
+    return any((location.folder / file).exists() for file in _CHECKPOINT_FILES)
 
 
-def open_files(what: str, location: Location, files: Sequence[str]) -> SafetensorsFiles:
-    folder, owner = fetch(location, files), f"{what} {location.name}"
+def open_checkpoint(location: Location) -> Tensors:
+    return _open(f"The checkpoint {location.name}", location, _CHECKPOINT_FILES)
+
+
+def open_adapter(location: Location) -> Tensors:
+    return _open(f"The adapter {location.name}", location, ADAPTER_FILES)
+
+
+def _first_of(choices: Sequence[str], location: Location) -> str | None:
+    """A repository may have its weights in several formats, so no more is fetched than the first."""
+    at_hand = (file for file in choices if (location.folder / file).exists())
+    return next(at_hand, None) or next((file for file in choices if (fetch(location, [file]) / file).exists()), None)
+
+
+def _open(owner: str, location: Location, choices: Sequence[str]) -> Tensors:
+    if (first := _first_of(choices, location)) is None:
+        raise UsageError(f"{owner} lacks {choices[0]}.{_unfinished(location)}")
+    files = [first]
+    if first.endswith(".json"):
+        index = read_config(fetch(location, files) / first)
+        weight_map = index.section("weight_map")
+        if not weight_map.values:
+            raise index.error("weight_map is missing")
+        files = sorted({weight_map.text(name) for name in weight_map.values})
+    folder = fetch(location, files)
     if missing := [file for file in files if not (folder / file).is_file()]:
-        pickled = (
-            " Weights in .bin files must be saved as safetensors first." if any(folder.glob("*model*.bin")) else ""
-        )
-        raise UsageError(f"{owner} lacks {', '.join(missing)}.{pickled}")
-    return SafetensorsFiles(owner, [folder / file for file in files])
+        raise UsageError(f"{owner} lacks {', '.join(missing)}.")
+    stored, places = {}, dict[str, str]()
+    for file in files:
+        for saved_name, tensor in read_tensors(folder / file).items():
+            if (name := unwrapped(saved_name)) in stored:
+                raise UsageError(f"{owner} has {name} in both {places[name]} and {file}.")
+            stored[name], places[name] = tensor, file
+    return Tensors(owner, stored)
 
 
-def _header(path: Path) -> dict[str, _Entry]:
-    try:
-        with safe_open(path, "pt") as file:
-            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-            return {name: _Entry(path, tuple(part.get_shape()), part.get_dtype()) for name, part in slices.items()}
-    except OSError as error:
-        raise UsageError(f"Can't read {path}: {error}.") from None
-    except SafetensorError as error:
-        with path.open(encoding="latin-1") as text:
-            advice = lfs_hint(text.read(64)) or " Download or copy it again."
-        raise UsageError(f"{path} is truncated or damaged ({error}).{advice}") from None
+def _unfinished(location: Location) -> str:
+    """What a trainer has left in place of the weights."""
+    signs = {
+        "*-of-*.safetensors": "It has shards but no index of them, so it was not saved or copied to the end.",
+        "*-of-*.bin": "It has shards but no index of them, so it was not saved or copied to the end.",
+        "pytorch_model_fsdp*": "It has FSDP's shards: join them with `accelerate merge-weights`.",
+        "global_step*": "It has DeepSpeed's shards: join them with the zero_to_fp32.py beside them.",
+    }
+    return next((f" {advice}" for pattern, advice in signs.items() if any(location.folder.glob(pattern))), "")

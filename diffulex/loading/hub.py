@@ -10,21 +10,25 @@ from diffulex.errors import UsageError
 from diffulex.models.info import Location
 
 DEMO = Path(__file__).parents[1] / "demo"
+_WEIGHTS = (".safetensors", ".bin")
 
 
-def locate(name: str, what: str, patterns: Sequence[str]) -> Location:
+def locate(name: str, what: str, patterns: Sequence[str], revision: str | None = None) -> Location:
     """Find `what` ("model", say). From the Hub, only files that match `patterns` are fetched."""
     if not name.strip():
         raise UsageError(f"The {what}'s Hub id or folder is empty.")
     path = DEMO if name == "demo" else Path(name).expanduser()
     if path.is_dir():
-        return Location(name=name, folder=path.absolute())
+        if revision is not None:
+            raise UsageError(f"revision applies to a Hub id, but the {what} {name} is a folder.")
+        return Location(name=name, folder=path.absolute(), stamp=_stamp(path))
     if path.exists():
         raise UsageError(f"The {what} {name} is a file. Give the folder that holds it.")
     if path == DEMO or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name):
         raise UsageError(f"The {what} folder {path} doesn't exist.")
-    failure = f"The {what} {name} is not a folder, and can't be fetched from the Hub"
-    folder = _download(name, None, patterns, failure, progress=False)
+    at = "" if revision is None else f" at the revision {revision}"
+    failure = f"The {what} {name} is not a folder, and can't be fetched from the Hub{at}"
+    folder = _download(name, revision, patterns, failure, progress=False)
     return Location(name=name, folder=folder, revision=folder.name)
 
 
@@ -41,6 +45,12 @@ def short_name(name: str) -> str:
     path = Path(name).expanduser().absolute()
     snapshot = re.search(r"/models--(?:[^/]+--)?([^/]+)/snapshots/[^/]+$", path.as_posix())
     return (snapshot[1] if snapshot else path.name).lower()
+
+
+def _stamp(folder: Path) -> tuple[tuple[str, int, int, int], ...]:
+    # Copying tools put the time of modification back, but can't set the time of the last change.
+    stats = {path.name: path.stat() for path in sorted(folder.iterdir()) if path.suffix in _WEIGHTS and path.is_file()}
+    return tuple((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items())
 
 
 def _download(repo: str, revision: str | None, patterns: Sequence[str], failure: str, *, progress: bool) -> Path:

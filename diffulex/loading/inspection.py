@@ -1,45 +1,47 @@
 """Working out everything about a checkpoint that needs none of its weights."""
 
 import re
+from pathlib import Path
 
 from diffulex.engine_options import DType, EngineOptions
 from diffulex.errors import UsageError, warn
+from diffulex.loading.adapter import ADAPTER_CONFIG, adapted_architecture, inspect_adapter
+from diffulex.loading.checkpoint import has_weights
 from diffulex.loading.files import read_config
 from diffulex.loading.hub import locate, short_name
-from diffulex.loading.lora import inspect_adapter
 from diffulex.loading.special_tokens import resolve_mask, resolve_stops
 from diffulex.loading.tokenizer import TOKENIZER_FILES, read_tokenizer
 from diffulex.models.config import Config
+from diffulex.models.config_keys import check_unread
 from diffulex.models.families import detect_family, family_named
 from diffulex.models.family import Family
 from diffulex.models.info import AdapterInfo, Location, ModelInfo
 
-_SMALL_FILES = ("config.json", "generation_config.json", "adapter_config.json", *TOKENIZER_FILES)
+_SMALL_FILES = ("config.json", "generation_config.json", ADAPTER_CONFIG, *TOKENIZER_FILES)
 _DTYPES: dict[str, DType] = {"float32": "float32", "float16": "float16"}
 
 
 def inspect_model(model: str, options: EngineOptions) -> ModelInfo:
     """`model` is a Hub id, a folder, or "demo"."""
     named = None if options.model_name is None else family_named(options.model_name)
-    location = locate(model, "model", _SMALL_FILES)
+    location, adapter = _model_and_adapter(model, options)
     config = _model_config(location)
     generation = read_config(location.folder / "generation_config.json", optional=True)
     family = named or detect_family(config)
     architecture = family.architecture(config)
     architecture.check_tensor_parallel(options.tensor_parallel_size)
-
-    adapter = None if options.lora_path is None else inspect_adapter(options.lora_path)
-    if adapter:
-        _check_base(adapter, location, config)
-    strategies = _trained_strategies(family, adapter)
     usual_block = {} if family.block_size is None else {"block_size": family.block_size}
+    strategy_defaults = usual_block | family.strategy_defaults(config, generation)
+    check_unread(config, family.name, family.inert_keys)
 
-    tokenizer_location = location
-    if options.tokenizer_path is not None:
-        tokenizer_location = locate(options.tokenizer_path, "tokenizer", TOKENIZER_FILES)
+    tokenizer_location = _tokenizer_location(location, adapter, options.tokenizer_path)
     tokenizer = read_tokenizer(tokenizer_location, family)
     # Added tokens may leave a gap in the ids, which the tokenizer's length doesn't count.
     num_tokens = max(len(tokenizer), max(tokenizer.added_tokens_decoder, default=0) + 1)
+    if adapter:
+        _check_base(adapter, location, config)
+        architecture = adapted_architecture(architecture, adapter, new_tokenizer=tokenizer_location != location)
+    strategies = _trained_strategies(family, adapter)
 
     self_conditioned = architecture.sandwich is not None
     if not self_conditioned:
@@ -63,7 +65,7 @@ def inspect_model(model: str, options: EngineOptions) -> ModelInfo:
         dtype=_DTYPES.get(config.text("dtype", config.text("torch_dtype", "")), "bfloat16"),
         default_strategy=strategies[0],
         trained_for=frozenset(strategies),
-        strategy_defaults=usual_block | family.strategy_defaults(config, generation),
+        strategy_defaults=strategy_defaults,
         origins={"model_name": "the model_name option" if named else "config.json", "mask_token_id": mask_origin},
         architecture=architecture,
         location=location,
@@ -72,11 +74,53 @@ def inspect_model(model: str, options: EngineOptions) -> ModelInfo:
     )
 
 
+def _model_and_adapter(model: str, options: EngineOptions) -> tuple[Location, AdapterInfo | None]:
+    """A trainer's output may be given as the model, even where it is an adapter. Then its config names the base."""
+    location = locate(model, "model", _SMALL_FILES, options.revision)
+    if (location.folder / ADAPTER_CONFIG).exists() and not has_weights(location):
+        if options.lora_path is not None:
+            raise UsageError(f"{model} is an adapter, and so is lora_path. Give the base model and one adapter.")
+        adapter = inspect_adapter(location)
+        return _base_of(adapter), adapter
+    if options.lora_path is None:
+        if (location.folder / ADAPTER_CONFIG).exists():
+            warn(f"{model} holds an adapter beside its weights. It is applied only if you give it as lora_path too.")
+        return location, None
+    lora = location if options.lora_path == model else locate(options.lora_path, "adapter", _SMALL_FILES[2:])
+    _require(lora, ADAPTER_CONFIG, "an adapter")
+    return location, inspect_adapter(lora)
+
+
+def _base_of(adapter: AdapterInfo) -> Location:
+    name, advice = adapter.base_name or "", "Give its base model, and the adapter as lora_path."
+    is_folder = bool(name) and (name == "demo" or Path(name).expanduser().is_dir())
+    if not is_folder and "/" not in name:
+        raise UsageError(f"{adapter.location.name} is an adapter, and doesn't say where its base is. {advice}")
+    try:
+        return locate(name, "model", _SMALL_FILES, None if is_folder else adapter.settings.get("revision"))
+    except UsageError as error:
+        raise UsageError(f"{adapter.location.name} is an adapter for {name}. {advice} {error}") from None
+
+
+def _tokenizer_location(model: Location, adapter: AdapterInfo | None, given: str | None) -> Location:
+    """A trainer saves the tokenizer that it trained with beside the adapter."""
+    if given is not None:
+        return model if given == model.name else locate(given, "tokenizer", TOKENIZER_FILES)
+    if adapter and any((adapter.location.folder / name).exists() for name in (*TOKENIZER_FILES, "tokenizer.model")):
+        return adapter.location
+    return model
+
+
+def _require(location: Location, file: str, kind: str) -> None:
+    if not (location.folder / file).exists():
+        folders = {*location.folder.glob("checkpoint-*"), *(path.parent for path in location.folder.glob(f"*/{file}"))}
+        inside = sorted((path.name for path in folders), key=lambda name: (len(name), name))
+        hint = f" Give one of the folders inside it: {', '.join(inside[-5:])}." if inside else ""
+        raise UsageError(f"{location.name} is not {kind}: it has no {file}.{hint}")
+
+
 def _model_config(location: Location) -> Config:
-    if not (location.folder / "config.json").exists():
-        if (location.folder / "adapter_config.json").exists():
-            raise UsageError(f"{location.name} is an adapter. Give its base model, and the adapter as lora_path.")
-        raise UsageError(f"{location.name} is not a checkpoint: it has no config.json.")
+    _require(location, "config.json", "a checkpoint")
     config = read_config(location.folder / "config.json")
     if "quantization_config" in config:
         raise config.error("it has a quantization_config, and quantized weights are not supported")

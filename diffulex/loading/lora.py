@@ -1,131 +1,211 @@
-"""LoRA adapters in PEFT's format.
+"""What a LoRA adapter does to a checkpoint.
 
-The tensors' names say what is adapted, so `target_modules` and its kin are not consulted: each matrix of the model asks
-for its change by its path in the checkpoint, and whatever nobody asked for is an error.
+A plain change, W + scale * B @ A on a linear layer, is handed out by `take`, and may run beside the weights. Every
+other one is made to the checkpoint's tensors as they are read from `source`. A tensor with no place is an error.
 """
 
+import functools
 import math
 import re
-from collections.abc import Iterable
-from typing import TypeVar
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from diffulex.errors import UsageError, warn
-from diffulex.loading.checkpoint import open_files
-from diffulex.loading.files import read_config
-from diffulex.loading.hub import locate
-from diffulex.models.config import Config
+from diffulex.loading import peft_merge
+from diffulex.loading.adapter import layer_order, lora_config
+from diffulex.loading.adapter_tensors import PREFIX, sort_tensors
+from diffulex.loading.checkpoint import Tensors
+from diffulex.loading.tensor_files import Stored
+from diffulex.models.architecture import Architecture
 from diffulex.models.info import AdapterInfo
-from diffulex.models.source import LowRank, TensorSource, some_of
+from diffulex.models.source import LowRank, some_of
 
-T = TypeVar("T")
-
-_CONFIG = "adapter_config.json"
-_PREFIX = "base_model.model."
-_HONOURED = ("peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "bias", "init_lora_weights")
-_HARMLESS = (
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    *("base_model_name_or_path", "revision", "auto_mapping", "peft_version", "task_type", "inference_mode"),
-    *("lora_dropout", "megatron_core", "qalora_group_size", "eva_config", "runtime_config"),
-)
-# Other initialisations, such as PiSSA, change the base weights too.
-_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
-
-
-def inspect_adapter(name: str) -> AdapterInfo:
-    location = locate(name, "adapter", [_CONFIG])
-    config = read_config(location.folder / _CONFIG)
-    config.expect(peft_type="LORA", bias="none")
-    if (init := config.values.get("init_lora_weights", True)) not in _PLAIN_INITS:
-        raise config.error(f"init_lora_weights is {init!r}, which is not supported. Convert it to plain LoRA with PEFT")
-    if features := [key for key, value in config.values.items() if value and key not in _HONOURED + _HARMLESS]:
-        raise config.error(f"the adapter uses {', '.join(features)}, which is not supported")
-    ranks, alphas = _patterns(config, "rank_pattern"), _patterns(config, "alpha_pattern")
-    return AdapterInfo(
-        location=location,
-        base_name=config.text("base_model_name_or_path", "") or None,
-        rank=config.whole("r"),
-        alpha=config.number("lora_alpha"),
-        rank_stabilized=config.flag("use_rslora"),
-        rank_pattern=tuple((key, ranks.whole(key)) for key in ranks.values),
-        alpha_pattern=tuple((key, alphas.number(key)) for key in alphas.values),
-    )
+_STACKS = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
+"""The parameters of stacked experts, in the order in which peft wraps them."""
 
 
 class LoRA:
-    """An adapter's tensors, handed out matrix by matrix."""
+    def __init__(self, info: AdapterInfo, checkpoint: Tensors, architecture: Architecture) -> None:
+        self._info, self._config, self._architecture = info, lora_config(info), architecture
+        self._base = _in_order(checkpoint, architecture.names.layers, layer_order(info))
+        self._own = sort_tensors(info, self._config, self._base, architecture)
+        self._changed: set[str] = set(self._own.copies)
+        self._adapted: set[str] = set()
+        self._latest: dict[Callable[[], Tensor], Tensor] = {}
+        self._stored = {**self._base.stored, **self._own.copies}
+        self.source = Tensors(f"{checkpoint.owner}, with the adapter {info.location.name},", self._stored)
 
-    def __init__(self, info: AdapterInfo) -> None:
-        self._info = info
-        self._files = open_files("The adapter", info.location, ["adapter_model.safetensors"])
-        self._taken: dict[str, tuple[int, int]] = {}
-        if not self._files.names:
-            raise UsageError(f"The adapter {info.location.name} holds no tensors.")
+        self._restack()
+        head, embedding = f"{architecture.names.head}.weight", f"{architecture.names.embedding}.weight"
+        if architecture.tied_head:
+            self._tie(head, embedding)
+        elif head in self._stored and head not in self._changed and embedding in self._changed:
+            self._resize(head)
+        for path, (indices, rows) in self._own.tokens.items():
+            self._edit(f"{path}.weight", functools.partial(_with_rows, indices, rows))
+        self._is_plain = self._merges_plainly()
+        for path, tensors in self._own.factors.items():
+            if path.endswith(f".{architecture.names.experts}"):
+                self._edit_experts(path, tensors)
+            elif f"{path}.weight" in self._stored and not (self._is_plain and self._has_plain_tensors(path)):
+                self._adapted.add(path)
+                self._edit(f"{path}.weight", functools.partial(self._merge, path))
 
     def take(self, path: str, shape: tuple[int, int], rows: slice, columns: slice) -> LowRank | None:
-        down, up = _factor_names(path)
-        if down not in self._files.names and up not in self._files.names:
+        if path not in self._own.factors:
             return None
-        self._taken[path] = shape
-        info = self._info
-        rank, alpha = _lookup(info.rank_pattern, path, info.rank), _lookup(info.alpha_pattern, path, info.alpha)
-        return LowRank(
-            down=_read(self._files, down, (rank, shape[1]), slice(0, rank), columns),
-            up=_read(self._files, up, (shape[0], rank), rows, slice(0, rank)),
-            scale=alpha / (math.sqrt(rank) if info.rank_stabilized else rank),
+        own, prefix = Tensors(self._own.owner, self._own.factors[path]), f"{PREFIX}{path}.lora_"
+        rank, scale = self._rank_and_scale(path)
+        bias = scale * own.get(f"{prefix}B.bias", shape[:1]).whole()[rows] if f"{prefix}B.bias" in own.names else None
+        if self._is_plain and self._has_plain_tensors(path):
+            down, up = own.get(f"{prefix}A.weight", (rank, shape[1])), own.get(f"{prefix}B.weight", (shape[0], rank))
+            self._adapted.add(path)
+            return LowRank(down.whole()[:, columns], up.whole()[rows], scale, bias)
+        if bias is None:
+            return None  # the change is in the source
+        return LowRank(torch.zeros(0, shape[1])[:, columns], torch.zeros(len(bias), 0), scale, bias)
+
+    def replaces(self, name: str) -> bool:
+        return name in self._changed
+
+    def check_all_used(self) -> None:
+        if left := [name for path, each in self._own.factors.items() if path not in self._adapted for name in each]:
+            raise UsageError(f"{self._own.owner} has tensors that the model has no place for: {some_of(left)}.")
+        for pattern in (*self._info.settings["rank_pattern"], *self._info.settings["alpha_pattern"]):
+            if not any(_matches(pattern, path) for path in self._adapted):
+                name = self._info.location.name
+                warn(f"The pattern {pattern!r} in the config of the adapter {name} matches no adapted module.")
+
+    def _rank_and_scale(self, path: str) -> tuple[int, float]:
+        config = self._config
+        rank, alpha = (
+            next((value for pattern, value in (patterns or {}).items() if _matches(pattern, path)), default)
+            for patterns, default in ((config.rank_pattern, config.r), (config.alpha_pattern, config.lora_alpha))
         )
+        return rank, alpha / (math.sqrt(rank) if config.use_rslora else rank)
 
-    def check_all_used(self, checkpoint: TensorSource, tied: dict[str, str]) -> None:
-        """`tied` gives, for a module without a weight of its own in the checkpoint, the module that has it."""
-        name, left = self._info.location.name, set(self._files.names)
-        for path, shape in self._taken.items():
-            left -= set(_factor_names(path))
-            # PEFT saves an adapted head's own weight too, in case the vocabulary was resized.
-            if (copy := f"{_PREFIX}{path}.base_layer.weight") in left:
-                if not _equal(self._files, copy, checkpoint, f"{tied.get(path, path)}.weight", shape):
-                    raise UsageError(f"The adapter {name} replaces a weight of the model with {copy}: not supported.")
-                left.remove(copy)
-        if left:
-            raise UsageError(f"The adapter {name} has tensors that the model has no place for: {some_of(left)}.")
-        for key, _ in (*self._info.rank_pattern, *self._info.alpha_pattern):
-            if not any(_matches(key, path) for path in self._taken):
-                warn(f"The pattern {key!r} in the config of the adapter {name} matches no adapted module.")
+    def _has_plain_tensors(self, path: str) -> bool:
+        names = ("A.weight", "B.weight", "B.bias") if self._config.lora_bias else ("A.weight", "B.weight")
+        return self._own.factors[path].keys() == {f"{PREFIX}{path}.lora_{name}" for name in names}
 
-
-def _factor_names(path: str) -> tuple[str, str]:
-    return f"{_PREFIX}{path}.lora_A.weight", f"{_PREFIX}{path}.lora_B.weight"
-
-
-def _read(source: TensorSource, name: str, shape: tuple[int, int], rows: slice, columns: slice) -> Tensor:
-    out = torch.empty(rows.stop - rows.start, columns.stop - columns.start, dtype=torch.float32)
-    source.copy(name, shape, (rows, columns), out)
-    return out
-
-
-def _equal(one: TensorSource, name: str, other: TensorSource, other_name: str, shape: tuple[int, int]) -> bool:
-    """Up to the rounding of a model that was trained in a narrower dtype than it is stored in."""
-    for start in range(0, shape[0], 1024):
-        index = slice(start, min(start + 1024, shape[0])), slice(0, shape[1])
-        if not torch.allclose(_read(one, name, shape, *index), _read(other, other_name, shape, *index), 2**-8, 1e-7):
+    def _merges_plainly(self) -> bool:
+        """Whether peft's merge is W + scale * B @ A under this config. Trying it needs no list of peft's variants."""
+        paths = [p for p in self._own.factors if f"{p}.weight" in self._stored and self._has_plain_tensors(p)]
+        if not paths:
+            return True
+        path = min(paths, key=lambda path: math.prod(self._stored[f"{path}.weight"].shape))
+        weight = torch.randn(self._stored[f"{path}.weight"].shape, generator=torch.Generator().manual_seed(0))
+        merged = self._merge(path, weight.clone())
+        down, up = (self._own.factors[path][f"{PREFIX}{path}.lora_{name}.weight"].whole() for name in "AB")
+        if (len(up), up.shape[1], down.shape[1]) != (len(weight), len(down), weight.shape[1]):
             return False
-    return True
+        return torch.allclose(merged, weight.addmm_(up, down, alpha=self._rank_and_scale(path)[1]), 1e-4, 1e-4)
+
+    def _merge(self, path: str, weight: Tensor) -> Tensor:
+        is_embedding = path == self._architecture.names.embedding
+        return peft_merge.merge(self._info, path, weight, self._own.factors[path], is_embedding)
+
+    def _edit(self, name: str, edit: Callable[[Tensor], Tensor], shape: tuple[int, ...] | None = None) -> None:
+        """Pass the tensor through `edit` when it is read. Only the latest result is held."""
+        before, latest = self._stored[name], self._latest
+
+        def make() -> Tensor:
+            return edit(before.whole())
+
+        def rows(start: int, stop: int) -> Tensor:
+            if make not in latest:
+                latest.clear()
+                made = make()
+                latest.clear()
+                latest[make] = made
+            return latest[make][start:stop]
+
+        self._stored[name] = Stored(shape or before.shape, rows)
+        self._changed.add(name)
+
+    def _tie(self, head: str, embedding: str) -> None:
+        """Give the head a tensor of its own where the adapter changes either. The two are shared again if equal."""
+        own, stored, names = self._own, self._stored, self._architecture.names
+        touched = own.copies.keys() | {f"{path}.weight" for path in (*own.factors, *own.tokens)}
+        if touched.isdisjoint((head, embedding)) or embedding not in self._base.names:
+            return
+        # A frozen copy of either is the tied matrix. A module that peft trains in full is apart from it.
+        for name in own.frozen:
+            stored.update({each: own.copies[name] for each in (embedding, head) if each not in own.copies})
+        stored.setdefault(head, self._base.stored[embedding])
+        self._changed.add(head)
+        if names.embedding in own.tokens and (head in own.frozen or head not in own.copies):
+            own.tokens.setdefault(names.head, own.tokens[names.embedding])
+
+    def _resize(self, head: str) -> None:
+        """Beside an adapted embedding peft saves no head, though it was resized too."""
+        size, (rows, columns) = self._architecture.vocab_size, self._stored[head].shape
+        if size > rows:
+            warn(
+                f"{self._own.owner} adds {size - rows} tokens but has no rows of the head for them. They get the mean "
+                "of the others, as in transformers' resize_token_embeddings."
+            )
+        if size != rows:
+            self._edit(
+                head, lambda old: torch.cat([old, old.mean(0).expand(max(0, size - rows), -1)])[:size], (size, columns)
+            )
+
+    def _restack(self) -> None:
+        """transformers stacks the experts that a checkpoint has apart, and so saves trained ones stacked."""
+        stacks = {name.rpartition(".")[0] for name in self._own.copies if name.endswith(_STACKS)}
+        for name in self._base.names if stacks else ():
+            if name.rsplit(".", 3)[0] in stacks:
+                del self._stored[name]
+
+    def _edit_experts(self, path: str, tensors: dict[str, Stored]) -> None:
+        """`target_parameters` on stacked experts. peft wraps the module once for each, so the names nest."""
+        targets = self._config.target_parameters or ()
+        stacks = [name for name in _STACKS if any(f".{path}.{name}".endswith(f".{target}") for target in targets)]
+        spec = self._architecture.layers[int(re.findall(r"\d+", path)[0])].experts
+        if spec is None or len(tensors) != 2 * len(stacks):
+            return
+        own, hidden = Tensors(self._own.owner, tensors), self._architecture.hidden_size
+        for depth, stack in enumerate(reversed(stacks)):
+            rank, scale = self._rank_and_scale(f"{path}.{stack}")
+            parts = ["gate_proj", "up_proj"] if stack == "gate_up_proj" else [stack]
+            rows, columns = (hidden, spec.width) if stack == "down_proj" else (len(parts) * spec.width, hidden)
+            prefix = PREFIX + path + ".base_layer" * depth
+            down = own.get(f"{prefix}.lora_A.weight", (spec.count * rank, columns)).whole().view(spec.count, rank, -1)
+            up = own.get(f"{prefix}.lora_B.weight", (rows, rank * spec.count)).whole().view(rows, rank, -1)
+            up = scale * up.permute(2, 0, 1)
+            changes = {f"{path}.{stack}": (up, down)}
+            if f"{path}.{stack}" not in self._stored:
+                changes = {
+                    f"{path}.{expert}.{part}.weight": (its_up[expert], down[expert])
+                    for part, its_up in zip(parts, up.chunk(len(parts), 1), strict=True)
+                    for expert in range(spec.count)
+                }
+            for name, (its_up, its_down) in changes.items():
+                self.source.get(name, (*its_up.shape[:-1], columns))
+                self._edit(name, functools.partial(_plus_product, its_up, its_down))
+            self._adapted |= {path, f"{path}.{stack}"}
 
 
-def _patterns(config: Config, key: str) -> Config:
-    section = config.section(key)
-    for pattern in section.values:
-        try:
-            _matches(pattern, "")
-        except re.error as error:
-            raise section.error(f"{pattern!r} is not a regular expression ({error.msg})") from None
-    return section
+def _in_order(checkpoint: Tensors, layers: str, order: list[int]) -> Tensors:
+    if not order:
+        return checkpoint
+    stored = {name: tensor for name, tensor in checkpoint.stored.items() if not name.startswith(f"{layers}.")}
+    for new, old in enumerate(order):
+        prefix = f"{layers}.{old}."
+        names = [name for name in checkpoint.names if name.startswith(prefix)]
+        stored |= {f"{layers}.{new}.{name.removeprefix(prefix)}": checkpoint.stored[name] for name in names}
+    return Tensors(checkpoint.owner, stored)
+
+
+def _with_rows(indices: list[int], rows: Stored, weight: Tensor) -> Tensor:
+    return weight.index_copy_(0, torch.tensor(indices), rows.whole())
+
+
+def _plus_product(up: Tensor, down: Tensor, weight: Tensor) -> Tensor:
+    return weight.add_(up @ down)
 
 
 def _matches(pattern: str, path: str) -> bool:
     return re.fullmatch(rf"(.*\.)?({pattern})", path) is not None
-
-
-def _lookup(patterns: Iterable[tuple[str, T]], path: str, default: T) -> T:
-    return next((value for pattern, value in patterns if _matches(pattern, path)), default)

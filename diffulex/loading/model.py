@@ -7,9 +7,9 @@ from diffulex.loading.checkpoint import open_checkpoint
 from diffulex.loading.lora import LoRA
 from diffulex.models.architecture import Architecture
 from diffulex.models.decoder import Decoder
-from diffulex.models.info import AdapterInfo, ModelInfo
+from diffulex.models.info import ModelInfo
 from diffulex.models.shard import WHOLE, Shard
-from diffulex.models.source import TensorSource
+from diffulex.models.source import Adapter, TensorSource
 from diffulex.models.weights import Weights
 
 
@@ -23,16 +23,21 @@ def load_model(
     shard: Shard = WHOLE,
 ) -> Decoder:
     """Read this rank's share of the checkpoint and its adapter. A tensor that is missing or left over is an error."""
-    return build_model(
+    source = open_checkpoint(info.location)
+    lora = LoRA(info.adapter, source, info.architecture) if info.adapter else None
+    model = build_model(
         info.architecture,
-        open_checkpoint(info.location),
+        lora.source if lora else source,
         ops=ops,
         device=device,
         dtype=dtype,
-        adapter=info.adapter,
+        adapter=lora,
         merge_lora=merge_lora,
         shard=shard,
     )
+    if lora:
+        lora.check_all_used()
+    return model
 
 
 def build_model(
@@ -42,14 +47,9 @@ def build_model(
     ops: Ops,
     device: torch.device | str,
     dtype: torch.dtype,
-    adapter: AdapterInfo | None = None,
+    adapter: Adapter | None = None,
     merge_lora: bool = False,
     shard: Shard = WHOLE,
 ) -> Decoder:
     """`load_model` for weights from anywhere."""
-    lora = LoRA(adapter) if adapter else None
-    model = Decoder(architecture, Weights(source, torch.device(device), dtype, shard, lora, merge_lora), ops)
-    if lora:
-        head, embedding = architecture.names.head, architecture.names.embedding
-        lora.check_all_used(source, tied={} if f"{head}.weight" in source.names else {head: embedding})
-    return model.eval()
+    return Decoder(architecture, Weights(source, torch.device(device), dtype, shard, adapter, merge_lora), ops).eval()

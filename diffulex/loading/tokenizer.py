@@ -68,8 +68,8 @@ def _loader(location: Location, family: Family) -> Callable[..., Any]:
         return transformers.PreTrainedTokenizerFast.from_pretrained
     if not ((folder / "vocab.json").exists() and (folder / "merges.txt").exists()):
         raise UsageError(
-            f"{location.name} has neither tokenizer.json nor vocab.json with merges.txt. "
-            "Set tokenizer_path to a Hub id or folder that has."
+            f"The tokenizer in {location.name} is missing or incomplete: it has neither tokenizer.json nor vocab.json "
+            "with merges.txt. Set tokenizer_path to a Hub id or folder that has them, or save it there again."
         )
     if (name := config.text("tokenizer_class")) not in _QWEN_CLASSES:
         raise config.error(f"the class {name} needs a tokenizer.json, since vocab.json doesn't say how to split text")

@@ -131,6 +131,18 @@ class Architecture:
     logit_cap: float | None = None
     sandwich: SandwichSpec | None = None
 
+    def parameters(self) -> int:
+        """How many numbers the matrices hold. Norms and biases add next to nothing."""
+        rows = self.vocab_size * (1 if self.tied_head else 2)
+        for layer in self.layers:
+            attention, experts = layer.attention, layer.experts
+            rows += attention.head_dim * (2 * attention.heads + (2 - attention.values_from_keys) * attention.kv_heads)
+            if experts is None or self.sandwich:
+                rows += 3 * layer.mlp_width
+            if experts is not None:
+                rows += experts.count * (3 * experts.width + 1) + 3 * experts.shared_width
+        return (rows + (3 * self.sandwich.conditioning_width if self.sandwich else 0)) * self.hidden_size
+
     def tensor_parallel_sizes(self) -> tuple[int, ...]:
         """The numbers of ranks that can share this network, in rising order."""
         specs = {layer.attention for layer in self.layers}

@@ -109,6 +109,7 @@ def _head(build: Build, embedding: Embedding) -> nn.Module:
     if not architecture.tied_head:
         return weights.linear(piece)
     if f"{piece.path}.weight" in weights and not torch.equal(weights.matrix(piece), embedding.weight):
-        warn(f"The config ties the head to the embedding, but {piece.path}.weight differs from it. Using that tensor.")
+        if not weights.is_replaced(name := f"{piece.path}.weight"):
+            warn(f"The config ties the head to the embedding, but {name} differs from it. Using that tensor.")
         return weights.linear(piece)
     return weights.tied_linear(piece, embedding.weight)

@@ -20,6 +20,9 @@ class Family:
     model_types: tuple[str, ...] = ()
     """Values of `model_type` that identify it when config.json has no `architectures`."""
     architecture: Callable[[Config], Architecture]
+    inert_keys: tuple[str, ...] = ()
+    """Glob patterns of the keys in config.json that have no effect in the authors' code, or that `architecture` reads
+    only sometimes. Any other key that it doesn't read is reported."""
     alignment: Literal["shift", "no_shift"]
     strategies: tuple[str, ...]
     """The built-in strategies that it was trained for. The first is the default."""

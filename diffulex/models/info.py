@@ -18,20 +18,23 @@ class Location:
     folder: Path
     revision: str | None = None
     """For a Hub id, the commit that the small files came from. The weights come from the same one."""
+    stamp: tuple[tuple[str, int, int, int], ...] = ()
+    """For a folder, the name, size and times of each weight file. Saving them again changes it."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class AdapterInfo:
-    """The settings of a LoRA adapter."""
+    """A LoRA adapter, as its config describes it."""
 
     location: Location
     base_name: str | None
     """The model that the adapter says it was made for."""
-    rank: int
-    alpha: float
-    rank_stabilized: bool
-    rank_pattern: tuple[tuple[str, int], ...]
-    alpha_pattern: tuple[tuple[str, float], ...]
+    settings: Mapping[str, Any]
+    """The arguments of peft's `LoraConfig`."""
+
+    @property
+    def rank(self) -> int:
+        return int(self.settings["r"])
 
 
 @dataclass(frozen=True, kw_only=True)

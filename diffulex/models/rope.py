@@ -1,5 +1,6 @@
 """Rotary position embeddings: from a config's settings to frequencies."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -21,23 +22,29 @@ class Rope:
 
 def read_rope(config: Config, head_dim: int, *, share: float = 1.0) -> Rope:
     """Read `rope_theta` with `rope_scaling`, or the `rope_parameters` that transformers 5 writes in their place."""
-    nested = config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
+    # A user who adds `rope_scaling` to a file from transformers 5 leaves the theta in `rope_parameters`.
+    sections = [config.section("rope_parameters"), config.section("rope_scaling")]
+    nested = sections["rope_scaling" in config]
     if any(isinstance(value, dict) for value in nested.values.values()):
         raise nested.error("RoPE settings that differ by layer are not supported for this family")
     outer = ("rope_theta", "partial_rotary_factor", "max_position_embeddings")
-    merged = config.pick(**{key: key for key in outer})
-    # A user who adds `rope_scaling` to a file from transformers 5 leaves the theta in `rope_parameters`.
-    for section in (config.section("rope_parameters"), nested):
-        merged |= section.pick(**{key: key for key in section.values})
+    merged = {key: config.values[key] for key in outer if key in config.values}
+    for section in sections:
+        merged |= {key: value for key, value in section.values.items() if value is not None or key not in merged}
     if "type" in nested or "factor" in nested:
         merged["rope_type"] = nested.text("type" if "type" in nested and "rope_type" not in nested else "rope_type")
-    return rope_from(Config({"partial_rotary_factor": share} | merged, config.origin), head_dim)
+    settings = Config(merged, config.origin)
+    rope = rope_from(settings, head_dim, share)
+    config.read.update(outer)
+    for section in sections:
+        section.read.update(settings.read, ["type", "original_max_position_embeddings"])
+    return rope
 
 
-def rope_from(settings: Config, head_dim: int) -> Rope:
+def rope_from(settings: Config, head_dim: int, share: float = 1.0) -> Rope:
     """`settings` is one flat `rope_parameters` object."""
     kind = settings.text("rope_type", "default")
-    dims = int(head_dim * settings.number("partial_rotary_factor", 1.0))
+    dims = int(head_dim * settings.number("partial_rotary_factor", share, nullable=share == 1))
     if dims % 2 or not 0 < dims <= head_dim:
         raise settings.error(f"RoPE can't rotate {dims} of a head's {head_dim} channels")
     if kind == "proportional":
@@ -74,7 +81,8 @@ def _llama3(frequencies: Tensor, settings: Config) -> tuple[Tensor, float]:
 
 def _yarn(frequencies: Tensor, settings: Config) -> tuple[Tensor, float]:
     pairs, length = len(frequencies), _trained_length(settings)
-    factor = settings.number("factor", settings.whole("max_position_embeddings", length) / length)
+    number = functools.partial(settings.number, nullable=True)  # as transformers reads them
+    factor = number("factor", settings.whole("max_position_embeddings", length, nullable=True) / length)
 
     def pair_with(turns: float) -> float:
         """Which pair makes this many turns over the trained length."""
@@ -83,15 +91,16 @@ def _yarn(frequencies: Tensor, settings: Config) -> tuple[Tensor, float]:
     def gain_for(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
 
-    first, last = pair_with(settings.number("beta_fast", 32)), pair_with(settings.number("beta_slow", 1))
+    first, last = pair_with(number("beta_fast", 32)), pair_with(number("beta_slow", 1))
     if settings.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
     slowed = ((torch.arange(pairs) - first) / (last - first or 0.001)).clamp(0, 1)
     gain = gain_for(1)
-    if settings.values.get("mscale") and settings.values.get("mscale_all_dim"):
-        gain = gain_for(settings.number("mscale")) / gain_for(settings.number("mscale_all_dim"))
-    return torch.lerp(frequencies, frequencies / factor, slowed), settings.number("attention_factor", gain)
+    weights = settings.pick(own="mscale", all="mscale_all_dim")
+    if weights.get("own") and weights.get("all"):
+        gain = gain_for(number("mscale")) / gain_for(number("mscale_all_dim"))
+    return torch.lerp(frequencies, frequencies / factor, slowed), number("attention_factor", gain)
 
 
 _SCALINGS: dict[str, Callable[[Tensor, Config], tuple[Tensor, float]]] = {

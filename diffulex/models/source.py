@@ -22,16 +22,22 @@ class TensorSource(Protocol):
 
 @dataclass(frozen=True)
 class LowRank:
-    """An adapter's change to one matrix: W + scale * up @ down. In float32."""
+    """An adapter's change to one layer: W + scale * up @ down, and b + bias. In float32."""
 
     down: Tensor
     up: Tensor
     scale: float
+    bias: Tensor | None = None
 
 
 class Adapter(Protocol):
+    """The changes that can run beside the weights. An adapter's other changes are in the source that comes with it."""
+
     def take(self, path: str, shape: tuple[int, int], rows: slice, columns: slice) -> LowRank | None:
         """The change to those rows and columns of the module at `path`, if it is adapted."""
+
+    def replaces(self, name: str) -> bool:
+        """Whether the source has the adapter's tensor under this name, in place of the checkpoint's."""
 
 
 @dataclass(frozen=True)

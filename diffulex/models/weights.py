@@ -85,31 +85,29 @@ class Weights:
         out = self.empty(*piece.size) if out is None else out
         return self.copy(f"{piece.path}.weight", piece.shape, piece.index, out)
 
+    def is_replaced(self, name: str) -> bool:
+        return self._adapter is not None and self._adapter.replaces(name)
+
     def merged(self, piece: Piece, out: Tensor) -> None:
         """Fill `out` with the piece plus the adapter's change to it."""
         change = self._change(piece)
-        if change is None:
-            self.matrix(piece, out)
-        else:
-            out.copy_(_merge(self.matrix(piece, self.empty(*piece.size, dtype=torch.float32)), change))
+        if change is not None and change.bias is not None:
+            raise UsageError(f"The adapter's lora_bias is not supported on {piece.path}, which can't have a bias.")
+        self._fill(piece, change, out)
 
     def linear(self, *pieces: Piece, bias: bool = False, dtype: torch.dtype | None = None) -> nn.Module:
         """One layer whose output is the pieces' outputs, side by side."""
-        heights = [piece.size[0] for piece in pieces]
+        heights, changes = [piece.size[0] for piece in pieces], [self._change(piece) for piece in pieces]
         weight = self.empty(sum(heights), pieces[0].size[1], dtype=dtype)
-        fill = self.merged if self._merge_adapter else self.matrix
-        for piece, rows in zip(pieces, weight.split(heights), strict=True):
-            fill(piece, rows)
-        layer = _linear(frozen(weight), frozen(self._bias(pieces)) if bias else None)
-        return layer if self._merge_adapter else self._adapted(layer, pieces)
+        for piece, change, rows in zip(pieces, changes, weight.split(heights), strict=True):
+            self._fill(piece, change if self._merge_adapter else None, rows)
+        return self._layer(frozen(weight), pieces, changes, bias)
 
     def tied_linear(self, piece: Piece, weight: nn.Parameter) -> nn.Module:
         """A layer that shares `weight` with another module, unless a merged adapter changes it."""
-        if not self._merge_adapter:
-            return self._adapted(_linear(weight), [piece])
-        if (change := self._change(piece)) is not None:
+        if (change := self._change(piece)) is not None and self._merge_adapter:
             weight = frozen(_merge(weight.to(torch.float32, copy=True), change).to(self.dtype))
-        return _linear(weight)
+        return self._layer(weight, [piece], [change], bias=False)
 
     def check_all_used(self, ignored: Sequence[str]) -> None:
         left = [
@@ -123,27 +121,40 @@ class Weights:
                 "Its config.json or model_name may belong to another model."
             )
 
-    def _bias(self, pieces: Sequence[Piece]) -> Tensor:
-        parts = [self.copy(f"{p.path}.bias", p.shape[:1], p.index[:1], self.empty(p.size[0])) for p in pieces]
-        # Ranks that split the columns add up their outputs, and the bias must count once.
-        return torch.cat(parts) * (pieces[0].kept_columns is None or self.shard.rank == 0)
-
     def _change(self, piece: Piece) -> LowRank | None:
         return None if self._adapter is None else self._adapter.take(piece.path, piece.shape, *piece.index)
 
-    def _adapted(self, layer: Linear, pieces: Sequence[Piece]) -> nn.Module:
-        changes = [self._change(piece) for piece in pieces]
-        if not any(changes):
+    def _fill(self, piece: Piece, change: LowRank | None, out: Tensor) -> None:
+        if change is None:
+            self.matrix(piece, out)
+        else:
+            out.copy_(_merge(self.matrix(piece, self.empty(*piece.size, dtype=torch.float32)), change))
+
+    def _layer(
+        self, weight: nn.Parameter, pieces: Sequence[Piece], changes: Sequence[LowRank | None], bias: bool
+    ) -> nn.Module:
+        layer = _linear(weight)
+        if bias or any(change and change.bias is not None for change in changes):
+            whole = torch.cat([self._bias(*each, stored=bias) for each in zip(pieces, changes, strict=True)])
+            # Ranks that split the columns add up their outputs, and the bias must count once.
+            layer.bias = frozen(whole.to(weight) * (pieces[0].kept_columns is None or self.shard.rank == 0))
+        if self._merge_adapter or not any(changes):
             return layer
         down = torch.cat([change.down for change in changes if change])
         ups = (c.scale * c.up if c else torch.zeros(p.size[0], 0) for p, c in zip(pieces, changes, strict=True))
-        return LoRALinear(layer, down.to(layer.weight), torch.block_diag(*ups).to(layer.weight))
+        return LoRALinear(layer, down.to(weight), torch.block_diag(*ups).to(weight))
+
+    def _bias(self, piece: Piece, change: LowRank | None, stored: bool) -> Tensor:
+        bias = self.empty(piece.size[0], dtype=torch.float32).zero_()
+        if stored:
+            self.copy(f"{piece.path}.bias", piece.shape[:1], piece.index[:1], bias)
+        return bias if change is None or change.bias is None else bias + change.bias.to(bias)
 
 
-def _linear(weight: nn.Parameter, bias: nn.Parameter | None = None) -> Linear:
+def _linear(weight: nn.Parameter) -> Linear:
     with torch.device("meta"):
-        layer = Linear(weight.shape[1], weight.shape[0], bias is not None)
-    layer.weight, layer.bias = weight, bias
+        layer = Linear(weight.shape[1], weight.shape[0])
+    layer.weight = weight
     return layer
 
 

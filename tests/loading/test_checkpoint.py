@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from diffulex.errors import DiffulexWarning, UsageError
-from diffulex.loading import checkpoint
+from diffulex.loading import checkpoint, tensor_files
 from model_support import (
     ADAPTERS,
     CHECKPOINTS,
@@ -85,7 +85,7 @@ def test_every_tensor_is_placed_or_named(sdar, changes, message):
 
 
 def test_the_wrong_family_is_noticed():
-    with pytest.raises(UsageError, match=r"no place for: .*k_norm.*model_name"):
+    with pytest.warns(DiffulexWarning), pytest.raises(UsageError, match=r"no place for: .*k_norm.*model_name"):
         load(CHECKPOINTS / "sdar", model_name="llama")
 
 
@@ -125,9 +125,74 @@ def test_files_that_are_missing_or_hold_something_else(sdar):
     (sdar / "part-1.safetensors").unlink()
     with pytest.raises(UsageError, match=r"lacks part-1\.safetensors"):
         load(sdar)
-    (sdar / checkpoint.INDEX).rename(sdar / "pytorch_model.bin")
-    with pytest.raises(UsageError, match=r"lacks model\.safetensors\. Weights in \.bin files"):
+    (sdar / checkpoint.INDEX).unlink()
+    (sdar / "part-0.safetensors").rename(sdar / "model-00001-of-00002.safetensors")
+    with pytest.raises(UsageError, match=r"lacks model\.safetensors\. It has shards but no index"):
         load(sdar)
+
+
+def test_each_shard_is_opened_once(tmp_path, monkeypatch):
+    split_in_two(folder := copy_of(CHECKPOINTS / "llada2", tmp_path))
+    opened, safe_open = [], tensor_files.safe_open
+    monkeypatch.setattr(tensor_files, "safe_open", lambda path, kind: opened.append(path.name) or safe_open(path, kind))
+    assert_golden(load(folder), "llada2")
+    assert opened == ["part-0.safetensors", "part-1.safetensors"]
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("shards", [1, 2])
+def test_bin_files(sdar, shards, zipped):
+    tensors = load_file(sdar / "model.safetensors")
+    files = ["pytorch_model.bin"] if shards == 1 else [f"pytorch_model-{n}-of-2.bin" for n in (1, 2)]
+    weight_map = {name: files[index % shards] for index, name in enumerate(tensors)}
+    for file in files:
+        part = {name: tensors[name] for name in tensors if weight_map[name] == file}
+        torch.save(part, sdar / file, _use_new_zipfile_serialization=zipped)
+    (sdar / "model.safetensors").unlink()
+    if shards > 1:
+        edit_json(sdar / "pytorch_model.bin.index.json", weight_map=weight_map)
+    assert_golden(load(sdar), "sdar")
+    (sdar / files[0]).write_bytes((sdar / files[0]).read_bytes()[:5000])
+    with pytest.raises(UsageError, match=f"{files[0]} is truncated"):
+        load(sdar)
+
+
+class Touches:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+def test_a_bin_file_is_never_run(sdar):
+    (sdar / "model.safetensors").unlink()
+    torch.save({"weight": Touches(sdar / "ran")}, sdar / "pytorch_model.bin")
+    with pytest.raises(UsageError, match="could run code"):
+        load(sdar)
+    assert not (sdar / "ran").exists()
+    torch.save({"state_dict": {}, "step": 1}, sdar / "pytorch_model.bin")
+    with pytest.raises(UsageError, match="must hold a plain state dict"):
+        load(sdar)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "architecture"),
+    [
+        ("", "_orig_mod.", "OptimizedModule"),
+        ("", "module.", "DistributedDataParallel"),
+        ("", "module._orig_mod.", "SDARForCausalLM"),
+        ("", "base_model.model.", "PeftModelForCausalLM"),
+        (".mlp.", "._orig_mod.mlp.", "SDARForCausalLM"),
+        (".mlp.", "._fsdp_wrapped_module._checkpoint_wrapped_module.mlp.", "FSDPSDARForCausalLM"),
+    ],
+)
+def test_the_names_that_training_wrappers_leave(sdar, old, new, architecture):
+    tensors = {name.replace(old, new, 1): each for name, each in load_file(sdar / "model.safetensors").items()}
+    save_file(tensors, sdar / "wrapped.safetensors")
+    (sdar / "wrapped.safetensors").replace(sdar / "model.safetensors")
+    edit_json(sdar / "config.json", architectures=[architecture])
+    assert_golden(load(sdar), "sdar")
 
 
 def test_a_hub_id_fetches_weights_late_and_from_the_same_commit(tmp_path, monkeypatch):
@@ -153,6 +218,10 @@ def test_a_hub_id_fetches_weights_late_and_from_the_same_commit(tmp_path, monkey
     assert_golden(load("lab/dream", lora_path="lab/D2F"), "dream+dream-d2f")
     assert fetched["part-0.safetensors"] == fetched["adapter_model.safetensors"] == "c0ffee"
     assert "modeling_dream.py" not in fetched
+    assert inspect("lab/dream", revision="step-100").location.revision == "c0ffee"
+    assert fetched["config.json"] == "step-100"
+    with pytest.raises(UsageError, match="revision applies to a Hub id"):
+        inspect(repos["lab/dream"], revision="step-100")
     with pytest.raises(UsageError, match=r"lab/typo is not a folder, and can't be fetched .* Repository Not Found"):
         inspect("lab/typo")
 

@@ -1,11 +1,13 @@
 import pickle
+import shutil
 import subprocess
 import sys
 
 import pytest
 
-from diffulex.errors import UsageError
-from model_support import ADAPTERS, CHECKPOINTS, copy_of, edit_json, inspect
+from diffulex.errors import DiffulexWarning, UsageError
+from model_support import ADAPTERS, CHECKPOINTS, copy_of, copy_tokenizer, edit_json, inspect
+from support import OUTSIDE_DATA
 
 pytestmark = pytest.mark.filterwarnings("error::diffulex.errors.DiffulexWarning")
 
@@ -81,6 +83,17 @@ def test_dtype(tmp_path, keys, dtype):
         ("sdar", {"rope_scaling": {"factor": 2}}, "rope_type is missing"),
         ("sdar", {"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "differ by layer"),
         ("sdar", {"quantization_config": {"quant_method": "fp8"}}, "quantized"),
+        ("llada2", {"expert_capacity": 6}, "expert_capacity is 6, which changes what the model computes"),
+        ("sdar", {"final_logit_softcapping": 30.0}, "final_logit_softcapping is 30.0"),
+        ("dream", {"attn_logit_softcapping": 50}, "attn_logit_softcapping is 50"),
+        ("llada", {"clip_qkv": 8}, "clip_qkv is 8"),
+        ("sdar", {"rope_parameters": {"llama_4_scaling_beta": 0.1}}, "under rope_parameters: llama_4_scaling_beta"),
+        ("sdar", {"rope_theta": None}, "rope_theta must be a number above 0, not null"),
+        ("llada", {"rope_theta": ..., "rope_parameters": {"rope_theta": None}}, "rope_theta .* not null"),
+        ("sdar", {"rms_norm_eps": None}, "rms_norm_eps .* not null"),
+        ("llada2", {"routed_scaling_factor": None}, "routed_scaling_factor .* not null"),
+        ("llada2", {"partial_rotary_factor": None}, "partial_rotary_factor .* not null"),
+        ("llada", {"rope": None}, "rope is null, but only true"),
         ("sdar-moe", {"num_experts_per_tok": 9}, "9 experts, out of only 8"),
         ("llada2", {"n_group": 3}, "2 of 3 groups"),
     ],
@@ -134,7 +147,7 @@ def test_malformed_json_names_the_file_and_the_line(tmp_path, file, content, mes
         inspect(folder)
 
 
-def test_loading_runs_no_checkpoint_code_and_imports_no_peft(tmp_path):
+def test_loading_runs_no_checkpoint_code_and_imports_peft_only_for_an_adapter(tmp_path):
     folder = copy_of(CHECKPOINTS / "dream", tmp_path)
     for module in ("configuration_dream", "modeling_dream", "tokenization_dream"):
         (folder / f"{module}.py").write_text("raise SystemExit('ran')")
@@ -142,9 +155,42 @@ def test_loading_runs_no_checkpoint_code_and_imports_no_peft(tmp_path):
     edit_json(folder / "tokenizer_config.json", auto_map=auto_map, tokenizer_class="DreamTokenizer")
     script = (
         "import sys, model_support\n"
-        "model_support.load(sys.argv[1], lora_path=model_support.ADAPTERS / 'dream-d2f')\n"
-        "print('peft' in sys.modules)"
+        "model_support.load(sys.argv[1])\n"
+        "print('peft' in sys.modules)\n"
+        "model_support.load(sys.argv[1], lora_path=model_support.ADAPTERS / 'dream-d2f')"
     )
     command = [sys.executable, "-c", script, folder]
     done = subprocess.run(command, cwd=CHECKPOINTS.parents[1], input="y\n", capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, "False\n", "")
+
+
+def test_an_unknown_key_gets_one_warning(tmp_path):
+    folder = copy_of(CHECKPOINTS / "sdar", tmp_path)
+    edit_json(folder / "config.json", my_gate=2, rope_scaling={"type": "linear", "factor": 2, "my_phase": 1})
+    with pytest.warns(DiffulexWarning, match="sdar doesn't know, and runs without: my_gate, my_phase") as warned:
+        inspect(folder)
+    assert len(warned) == 1
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"final_logit_softcapping": None, "expert_capacity": 0, "logit_scale": 1.0},
+        {"rope_theta": None, "rope_parameters": {"rope_type": "default", "rope_theta": 1000000}},
+        {"rope_parameters": {"rope_theta": None}, "max_position_embeddings": 32768},
+        {"use_sliding_window": True, "sliding_window": 4},
+    ],
+    ids=str,
+)
+def test_a_key_that_changes_nothing_passes_in_silence(tmp_path, changes):
+    folder = copy_of(CHECKPOINTS / "sdar", tmp_path)
+    edit_json(folder / "config.json", **changes)
+    assert inspect(folder).architecture.layers == inspect(CHECKPOINTS / "sdar").architecture.layers
+
+
+@pytest.mark.parametrize("config", sorted(OUTSIDE_DATA.glob("published/*/config.json")), ids=lambda p: p.parent.name)
+def test_published_configs_load_without_a_warning(tmp_path, config):
+    shutil.copyfile(config, tmp_path / "config.json")
+    copy_tokenizer(tmp_path)
+    edit_json(tmp_path / "config.json", mask_token_id=319)
+    assert inspect(tmp_path).architecture.parameters() > 4e9

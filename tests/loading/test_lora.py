@@ -74,11 +74,6 @@ def test_an_adapter_on_a_tied_head_leaves_the_embedding_alone(tmp_path):
         model = load(base, lora_path=tmp_path, pre_merge_lora=merge)
         torch.testing.assert_close(logits_of(model, ids), expected, atol=1e-3, rtol=0)
 
-    saved_head = "base_model.model.lm_head.base_layer.weight"
-    edit_tensors(tmp_path / "adapter_model.safetensors", {saved_head: torch.zeros(320, 64)})
-    with pytest.raises(UsageError, match=f"replaces a weight of the model with {saved_head}"):
-        load(base, lora_path=tmp_path)
-
 
 @pytest.fixture
 def adapter(tmp_path):
@@ -109,15 +104,9 @@ def test_a_tensor_that_cannot_be_placed_is_named(adapter, changes, merge):
     "setting",
     [
         {"peft_type": "IA3"},
-        {"use_dora": True},
-        {"lora_bias": True},
-        {"bias": "all"},
-        {"fan_in_fan_out": True},
-        {"modules_to_save": ["lm_head"]},
-        {"layer_replication": [[0, 2]]},
-        {"trainable_token_indices": [1]},
-        {"target_parameters": ["experts"]},
-        {"init_lora_weights": "pissa"},
+        {"layer_replication": [[0, 9]]},
+        {"init_lora_weights": "corda"},
+        {"init_lora_weights": "pissa_niter_4"},
         {"alpha_pattern": {"(": 2}},
         {"r": ...},
         {"a_future_feature": {"on": True}},
@@ -128,6 +117,25 @@ def test_an_unsupported_feature_is_named(adapter, setting):
     edit_json(adapter / "adapter_config.json", **setting)
     with pytest.raises(UsageError, match=rf"adapter_config\.json.*\b{next(iter(setting))}\b"):
         inspect(DREAM, lora_path=adapter)
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ({"use_dora": True}, "incomplete.* lacks .*lora_magnitude_vector"),
+        ({"lora_bias": True}, r"incomplete.* lacks .*lora_B\.bias"),
+        ({"modules_to_save": ["lm_head"]}, r"incomplete.*lm_head\.weight"),
+        ({"target_modules": ["q_proj", "o_proj"]}, r"incomplete.*layers\.0\.self_attn\.o_proj"),
+        ({"trainable_token_indices": [1]}, "incomplete.*trainable_token_indices"),
+        ({"alora_invocation_tokens": [1]}, "can't be merged.*aLoRA"),
+        ({"use_dora": True, "lora_bias": True}, "adapter_config.json: peft refuses it.*DoRA"),
+    ],
+    ids=str,
+)
+def test_an_adapter_that_lacks_what_its_config_names(adapter, setting, message):
+    edit_json(adapter / "adapter_config.json", **setting)
+    with pytest.raises(UsageError, match=message):
+        load(DREAM, lora_path=adapter)
 
 
 def test_unknown_settings_that_are_off_are_fine(adapter):

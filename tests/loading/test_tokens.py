@@ -112,7 +112,8 @@ def test_stock_families_split_text_as_transformers_does_and_the_others_as_their_
     edit_json(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
     assert load_tokenizer(inspect(folder)).encode(text) == saved.encode(text).ids
 
-    edit_json(folder / "config.json", architectures=["LlamaForCausalLM"], model_type="llama", auto_map=...)
+    not_llamas = dict.fromkeys(("auto_map", "fuse_cross_entropy", "max_window_layers", "use_sliding_window"), ...)
+    edit_json(folder / "config.json", architectures=["LlamaForCausalLM"], model_type="llama", **not_llamas)
     assert load_tokenizer(inspect(folder)).encode(text) == AutoTokenizer.from_pretrained(folder).encode(text)
 
     edit_json(folder / "tokenizer_config.json", tokenizer_class="Own", auto_map={"AutoTokenizer": ["own.Own", None]})

@@ -1,5 +1,6 @@
 """The model families, and how a config selects one."""
 
+import re
 from types import MappingProxyType
 
 from diffulex.errors import unknown
@@ -33,6 +34,7 @@ _ALL = (
     STABLE_DIFFCODER,
 )
 FAMILIES = MappingProxyType({family.name: family for family in _ALL})
+_WRAPPER = re.compile(r"OptimizedModule$|PeftModel|LoraModel$|\w*DataParallel$|DeepSpeedEngine$|CheckpointWrapper$")
 
 
 def family_named(name: str) -> Family:
@@ -43,7 +45,9 @@ def family_named(name: str) -> Family:
 
 def detect_family(config: Config) -> Family:
     """Go by `architectures` where there is one, since different networks share a `model_type`."""
-    architectures, model_type = config.texts("architectures"), config.text("model_type", "")
+    # A model that is saved inside a training wrapper goes by the wrapper's name, or FSDP puts its own in front.
+    architectures = [name.removeprefix("FSDP") for name in config.texts("architectures") if not _WRAPPER.match(name)]
+    model_type = config.text("model_type", "")
     for family in _ALL:
         if architectures[0] in family.architectures if architectures else model_type in family.model_types:
             return family

@@ -1,6 +1,6 @@
 """Tiny-A2D: Qwen3, converted to diffusion."""
 
-from diffulex.models.families.qwen import CHATML_STOPS, qwen3
+from diffulex.models.families.qwen import CHATML_STOPS, QWEN_KEYS, qwen3
 from diffulex.models.family import Family
 
 A2D = Family(
@@ -8,6 +8,7 @@ A2D = Family(
     architectures=("A2DQwen3LMHeadModel",),
     model_types=("a2d-qwen3",),
     architecture=qwen3,
+    inert_keys=QWEN_KEYS,
     alignment="no_shift",
     strategies=("bd3lm",),
     block_size=32,

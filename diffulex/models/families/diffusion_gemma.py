@@ -40,7 +40,10 @@ def _attention(text: Config, index: int, sliding: bool) -> AttentionSpec:
         own = layers.section(next((key for key in layers.values if key.isdecimal() and int(key) == index), ""))
         head_dim, kv_heads = own.whole("head_dim", head_dim), own.whole("num_key_value_heads", kv_heads)
     elif not sliding:
-        head_dim, kv_heads = text.whole("global_head_dim", 512), text.whole("num_global_key_value_heads", kv_heads)
+        head_dim, kv_heads = (
+            text.whole("global_head_dim", 512),
+            text.whole("num_global_key_value_heads", kv_heads, nullable=True),
+        )
     ropes = text.section("rope_parameters") if "rope_parameters" in text else Config(_DEFAULT_ROPE)
     return AttentionSpec(
         heads=text.whole("num_attention_heads"),
@@ -60,7 +63,9 @@ def _attention(text: Config, index: int, sliding: bool) -> AttentionSpec:
 def _diffusion_gemma(config: Config) -> Architecture:
     config.expect(tie_word_embeddings=True)
     text = config.section("text_config")
-    text.expect(hidden_activation="gelu_pytorch_tanh", use_bidirectional_attention="vision")
+    text.expect(hidden_activation="gelu_pytorch_tanh", tie_word_embeddings=True, attention_k_eq_v=True)
+    if "use_bidirectional_attention" in text:
+        text.expect(use_bidirectional_attention="vision")
     hidden, width, depth = text.whole("hidden_size"), text.whole("intermediate_size"), text.whole("num_hidden_layers")
     experts = ExpertsSpec(
         count=text.whole("num_experts"),
@@ -105,6 +110,10 @@ DIFFUSION_GEMMA = Family(
     architectures=("DiffusionGemmaForBlockDiffusion",),
     model_types=("diffusion_gemma",),
     architecture=_diffusion_gemma,
+    inert_keys=(
+        *("vision_*", "audio_config", "global_head_dim", "num_global_key_value_heads"),
+        *("sliding_window", "sliding_attention"),  # in a model without such a layer
+    ),
     alignment="no_shift",
     strategies=("diffusion_gemma",),
     strategy_defaults=_strategy_defaults,

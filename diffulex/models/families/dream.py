@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from diffulex.models.families.qwen import CHATML_STOPS, qwen2, qwen3
+from diffulex.models.families.qwen import CHATML_STOPS, QWEN_KEYS, qwen2, qwen3
 from diffulex.models.family import Family
 
 DREAM = Family(
@@ -10,6 +10,7 @@ DREAM = Family(
     architectures=("DreamModel",),
     model_types=("Dream",),
     architecture=qwen2,
+    inert_keys=QWEN_KEYS,
     alignment="shift",
     strategies=("fast_dllm_v1", "timestep", "semi_ar"),
     adapter_strategies=("d2f",),
@@ -25,6 +26,7 @@ DREAM_REASONER = Family(
     name="dream_reasoner",
     architectures=("DreamForCausalLM",),
     architecture=qwen3,
+    inert_keys=QWEN_KEYS,
     alignment="no_shift",
     strategies=("multi_bd", "block"),
     block_size=32,

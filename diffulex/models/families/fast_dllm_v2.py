@@ -1,6 +1,6 @@
 """Fast-dLLM v2: Qwen2.5, trained on block-causal attention with its next-token shift kept."""
 
-from diffulex.models.families.qwen import CHATML_STOPS, qwen2
+from diffulex.models.families.qwen import CHATML_STOPS, QWEN_KEYS, qwen2
 from diffulex.models.family import Family
 
 FAST_DLLM_V2 = Family(
@@ -8,6 +8,7 @@ FAST_DLLM_V2 = Family(
     architectures=("Fast_dLLM_QwenForCausalLM",),
     model_types=("Fast_dLLM_Qwen",),
     architecture=qwen2,
+    inert_keys=(*QWEN_KEYS, "conplemenrary_mask"),  # spelled so in the published file
     alignment="shift",
     strategies=("fast_dllm_v2", "multi_bd"),
     block_size=32,

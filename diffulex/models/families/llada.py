@@ -26,7 +26,7 @@ def _llada(config: Config) -> Architecture:
     hidden, heads = config.whole("d_model"), config.whole("n_heads")
     attention = AttentionSpec(
         heads=heads,
-        kv_heads=config.whole("n_kv_heads", heads),
+        kv_heads=config.whole("n_kv_heads", heads, nullable=True),
         head_dim=hidden // heads,
         rope=read_rope(config, hidden // heads),
         scale=(hidden // heads) ** -0.5,
@@ -49,6 +49,11 @@ LLADA = Family(
     architectures=("LLaDAModelLM",),
     model_types=("llada",),
     architecture=_llada,
+    inert_keys=(
+        *("init_*", "precision", "flash_attention", "rope_full_precision", "alibi_bias_max"),
+        *("attention_layer_norm_with_affine", "mlp_ratio", "vocab_size"),
+        *("hidden_size", "num_attention_heads", "num_hidden_layers", "tie_word_embeddings"),  # transformers adds them
+    ),
     alignment="no_shift",
     strategies=("fast_dllm_v1", "semi_ar", "timestep"),
     adapter_strategies=("d2f",),

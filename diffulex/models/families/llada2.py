@@ -31,7 +31,7 @@ def _llada2(config: Config) -> Architecture:
         count=config.whole("num_experts"),
         per_token=config.whole("num_experts_per_tok"),
         width=width,
-        shared_width=width * config.whole("num_shared_experts", 0, low=0),
+        shared_width=width * config.whole("num_shared_experts", 0, low=0, nullable=True),
         routing=GroupedRouting(
             groups=config.whole("n_group", 8),
             kept_groups=config.whole("topk_group", 4),
@@ -52,6 +52,11 @@ LLADA2 = Family(
     architectures=("LLaDA2MoeModelLM",),
     model_types=("llada2_moe", "llada21_moe", "llada2_moe_veomni"),
     architecture=_llada2,
+    inert_keys=(
+        *("norm_topk_prob", "score_function", "moe_router_enable_expert_bias", "router_dtype", "rotary_dim"),
+        *("norm_head", "norm_softmax", "use_rmsnorm", "using_split_qkv_in_self_attention"),
+        *("use_sliding_window", "sliding_window", "max_window_layers"),
+    ),
     alignment="no_shift",
     strategies=("block", "multi_bd", "edit", "dmax"),
     block_size=32,

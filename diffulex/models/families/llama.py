@@ -17,10 +17,10 @@ def llama_layout(
 ) -> Architecture:
     config.expect(hidden_act="silu")
     hidden, heads = config.whole("hidden_size"), config.whole("num_attention_heads")
-    head_dim = config.whole("head_dim", hidden // heads)
+    head_dim = config.whole("head_dim", hidden // heads, nullable=True)
     attention = AttentionSpec(
         heads=heads,
-        kv_heads=config.whole("num_key_value_heads", heads),
+        kv_heads=config.whole("num_key_value_heads", heads, nullable=True),
         head_dim=head_dim,
         rope=read_rope(config, head_dim, share=rope_share),
         scale=head_dim**-0.5,
@@ -32,7 +32,7 @@ def llama_layout(
     return Architecture(
         hidden_size=hidden,
         vocab_size=config.whole("vocab_size"),
-        max_positions=config.whole("max_position_embeddings", 2048),
+        max_positions=config.whole("max_position_embeddings", 2048, nullable=True),
         layers=(layer,) * config.whole("num_hidden_layers"),
         norm_eps=config.number("rms_norm_eps", 1e-6),
         tied_head=config.flag("tie_word_embeddings"),
@@ -50,6 +50,7 @@ LLAMA = Family(
     architectures=("LlamaForCausalLM",),
     model_types=("llama",),
     architecture=llama,
+    inert_keys=("is_llama_config",),
     alignment="shift",
     strategies=("autoregressive",),
     auto_tokenizer=True,

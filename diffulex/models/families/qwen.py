@@ -8,6 +8,8 @@ from diffulex.models.families.llama import llama_layout
 from diffulex.models.family import Family
 
 CHATML_STOPS = ("<|im_end|>", "<|endoftext|>")
+# Diffusion models inherit the window's keys and never apply it. Qwen2's code has its biases whatever the config says.
+QWEN_KEYS = ("use_sliding_window", "sliding_window", "max_window_layers", "layer_types", "attention_bias", "use_mrope")
 
 
 def qwen2(config: Config) -> Architecture:
@@ -45,6 +47,7 @@ QWEN2 = Family(
     architectures=("Qwen2ForCausalLM",),
     model_types=("qwen2",),
     architecture=lambda config: _with_windows(qwen2(config), config),
+    inert_keys=QWEN_KEYS,
     alignment="shift",
     strategies=("autoregressive",),
     auto_tokenizer=True,
@@ -55,6 +58,7 @@ QWEN3 = Family(
     architectures=("Qwen3ForCausalLM",),
     model_types=("qwen3",),
     architecture=lambda config: _with_windows(qwen3(config), config),
+    inert_keys=QWEN_KEYS,
     alignment="shift",
     strategies=("autoregressive",),
     auto_tokenizer=True,

@@ -4,8 +4,10 @@ from dataclasses import replace
 
 from diffulex.models.architecture import Architecture, ExpertsSpec, SoftmaxRouting
 from diffulex.models.config import Config
-from diffulex.models.families.qwen import CHATML_STOPS, qwen3
+from diffulex.models.families.qwen import CHATML_STOPS, QWEN_KEYS, qwen3
 from diffulex.models.family import Family
+
+_TRAINING_KEYS = ("fuse_cross_entropy", "debug", "ep_size", "micro_forward", "skip_checkpoint", "use_deepep")
 
 
 def _sdar_moe(config: Config) -> Architecture:
@@ -33,6 +35,7 @@ SDAR = Family(
     architectures=("SDARForCausalLM",),
     model_types=("sdar",),
     architecture=qwen3,
+    inert_keys=(*QWEN_KEYS, *_TRAINING_KEYS, "num_experts"),
     alignment="no_shift",
     strategies=("block", "multi_bd"),
     block_size=4,
