@@ -1,14 +1,16 @@
 """The Python interface."""
 
 import itertools
+import logging
 import os
+import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from tqdm.auto import tqdm
 
-from diffulex.chat import ChatTemplate, Messages
+from diffulex.chat import ChatOptions, ChatTemplate, Messages
 from diffulex.config import Config, resolve_config
 from diffulex.engine.engine import Backend
 from diffulex.engine.intake import Intake, Job
@@ -89,12 +91,30 @@ class Diffulex:
         *,
         tools: Sequence[Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        documents: Sequence[Mapping[str, Any]] | None = None,
+        chat_template: str | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        add_special_tokens: bool = False,
+        allow_dropped_parts: bool = False,
     ) -> Outputs:
-        """Answer one conversation or a list of them, through the tokenizer's chat template."""
+        """Answer one conversation or a list of them, through the tokenizer's chat template.
+
+        Anything that the template would leave out of a prompt is refused by name, and then no conversation runs.
+        """
         several = isinstance(messages, Sequence) and len(messages) > 0 and isinstance(messages[0], list | tuple)
         conversations: Sequence[Any] = messages if several else [messages]
-        template = ChatTemplate(self.tokenizer)
-        prompts = [template.encode(each, tools, chat_template_kwargs) for each in conversations]
+        options = ChatOptions(
+            tools=tools,
+            documents=documents,
+            chat_template=chat_template,
+            chat_template_kwargs=chat_template_kwargs,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            add_special_tokens=add_special_tokens,
+            allow_dropped_parts=allow_dropped_parts,
+        )
+        prompts = ChatTemplate(self.tokenizer, options.chat_template).encode_all(conversations, options)
         return self.generate(prompts, sampling_params, use_tqdm)
 
     def add_request(self, prompt: Prompt, sampling_params: SamplingParams | None = None, *, stream: bool = True) -> int:
@@ -173,6 +193,7 @@ class Diffulex:
         else:
             self._close()
             self._started = start_backend(config, tokenizer)
+            _announce(config, self._started)
         self.config, self.tokenizer = config, tokenizer
         self._intake = Intake(config, tokenizer, self._started.num_pages, self._ids)
 
@@ -225,3 +246,9 @@ class Diffulex:
             self._awaited.pop(req_id).append(output)
         else:
             self._unreported[req_id] = output
+
+
+def _announce(config: Config, backend: Backend) -> None:
+    """Printed, since a log record would be lost on the many who don't set logging up. The logger can silence it."""
+    if logging.getLogger("diffulex").level <= logging.INFO:
+        print(f"Diffulex runs {config.model.name!r} on {backend.description}.", file=sys.stderr)

@@ -6,10 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from diffulex import registry
 from diffulex.compat import names as original_names
+from diffulex.devices import choose_device
 from diffulex.engine_options import EngineOptions
 from diffulex.errors import UsageError, unknown, warn
 from diffulex.loading import inspect_model
@@ -19,9 +18,8 @@ from diffulex.strategy import Strategy
 
 DEFAULT_MAX_MODEL_LEN = 4096
 
-# A change in any other option leaves the loaded weights as they are.
+# On the same files, a change in any other option leaves the loaded weights as they are.
 _WEIGHT_OPTIONS = (
-    "lora_path",
     "pre_merge_lora",
     "device",
     "dtype",
@@ -83,8 +81,8 @@ class Config:
 
     def shares_weights_with(self, other: "Config") -> bool:
         mine, theirs = vars(self.options), vars(other.options)
-        same_model = (self.model.name, self.model.family) == (other.model.name, other.model.family)
-        return same_model and all(mine[name] == theirs[name] for name in _WEIGHT_OPTIONS)
+        same_files = all(vars(self.model)[n] == vars(other.model)[n] for n in ("location", "architecture", "adapter"))
+        return same_files and all(mine[name] == theirs[name] for name in _WEIGHT_OPTIONS)
 
     def settings(self) -> dict[str, tuple[Any, str]]:
         """Each effective option with its origin: "given", "default", or what it was worked out from."""
@@ -104,7 +102,7 @@ def resolve_config(model: str, options: Mapping[str, Any]) -> Config:
     name = options.get("decoding_strategy")
     if name is not None:
         _check_names(rest, name, engine_names)  # before anything is downloaded
-    device = _device(asked.device, local=asked.ray_address is None)
+    device = choose_device(asked.device, local=asked.ray_address is None)
     info = inspect_model(model, asked)
     if name is None:
         _check_names(rest, name := info.default_strategy, engine_names)
@@ -123,17 +121,6 @@ def resolve_config(model: str, options: Mapping[str, Any]) -> Config:
     config.strategy()
     config.warn_if_untrained(name)
     return config
-
-
-def _device(asked: str | None, local: bool) -> str:
-    if asked is None:
-        return "cuda" if torch.cuda.is_available() else "cpu"
-    kind, colon, index = asked.partition(":")
-    if asked != "cpu" and not (kind == "cuda" and (index.isdecimal() or not colon)):
-        raise UsageError(f"device must be cpu, cuda or cuda:N, not {asked!r}.")
-    if local and kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
-        raise UsageError(f"device is {asked}, but PyTorch finds {torch.cuda.device_count()} CUDA devices.")
-    return asked
 
 
 def _label(name: str | type) -> str:

@@ -17,7 +17,7 @@ from .reduction import PLAIN, Columns, Kind, Reducer
 
 # Logits that exist at once, by device type. Anything but a plain reduction makes about ten float32 copies of its
 # rows, so it takes a sixteenth as many at a time.
-_CHUNK_ELEMENTS = {"cpu": 1 << 23, "cuda": 1 << 27}
+_CHUNK_ELEMENTS = {"cpu": 1 << 23, "cuda": 1 << 27, "mps": 1 << 25}
 _NARROWING = 16
 _ID_COLUMNS = ("token", "argmax", "top_ids")
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from diffulex.engine.batch import upload
 from diffulex.engine.runner import Runner
 from diffulex.engine.sampler import Draw
 
@@ -63,7 +64,7 @@ class Reducer:
         self.size = sum(counts)
 
         def on_device(values: object, dtype: type, repeats: list[int] | int = counts) -> Tensor:
-            return torch.from_numpy(np.repeat(np.array(values, dtype), repeats)).to(runner.device, non_blocking=True)
+            return upload(torch.from_numpy(np.repeat(np.array(values, dtype), repeats)), runner.device)
 
         self._banned = on_device([-1 if draw.banned is None else draw.banned for draw in draws], np.int64)
         if kind.sampled:

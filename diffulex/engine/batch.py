@@ -59,7 +59,7 @@ class Batch:
         """This batch on a device, in one copy that doesn't hold the host up."""
         if device == self.ids.device:
             return self
-        return self.view_of(self.packed(pinned=device.type == "cuda").to(device, non_blocking=True))
+        return self.view_of(upload(self.packed(pinned=device.type == "cuda"), device))
 
     def packed(self, pinned: bool = False) -> Tensor:
         """The index tensors end to end. The page table is last, so a batch with fewer requests packs shorter."""
@@ -80,6 +80,11 @@ class Batch:
     def _indices(self) -> dict[str, Tensor]:
         names = ("ids", "positions", "slots", "see", "anchors", "is_soft", "rows", "starts", "page_table")
         return {name: vars(self)[name] for name in names if vars(self)[name] is not None}
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy that doesn't hold the host up, where that is safe: on MPS it may read memory that is freed by then."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def _room(tensor: Tensor) -> int:

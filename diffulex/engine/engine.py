@@ -9,6 +9,7 @@ import torch
 
 from diffulex import registry
 from diffulex.config import Config
+from diffulex.engine.fit import gib
 from diffulex.engine.flatten import flatten
 from diffulex.engine.intake import Job
 from diffulex.engine.memory import allocate_pool
@@ -16,6 +17,7 @@ from diffulex.engine.request import Piece, Request
 from diffulex.engine.runner import Runner
 from diffulex.engine.sampler import Sampler
 from diffulex.engine.scheduler import Scheduler
+from diffulex.kernels.pool import page_bytes
 from diffulex.outputs import Output, Stats
 from diffulex.strategy import Prediction
 
@@ -25,6 +27,8 @@ class Backend(Protocol):
 
     num_pages: int
     """The most that one request can have."""
+    description: str
+    """The device, dtype, kernels and memory, in a few words."""
 
     def add(self, job: Job) -> Output:
         """Queue a job. The output is live: later calls update this very object."""
@@ -54,6 +58,7 @@ class Engine:
         self.runner.configure(config)
         with torch.inference_mode():
             self.num_pages = allocate_pool(self.runner, self.sampler, config.options)
+        self.description = self._describe()
         self.scheduler = Scheduler(config.options, self.num_pages)
         self.requests: dict[int, Request] = {}
         self._decode = functools.partial(tokenizer.backend_tokenizer.decode, skip_special_tokens=False)
@@ -104,6 +109,17 @@ class Engine:
 
     def close(self) -> None:
         self.runner.close()
+
+    def _describe(self) -> str:
+        runner, options = self.runner, self.config.options
+        weights = self.config.model.architecture.parameters() * runner.dtype.itemsize
+        pool = self.num_pages * page_bytes(runner.model.attention_shapes, options.page_size, runner.dtype)
+        card = f" ({torch.cuda.get_device_name(runner.device)})" if runner.device.type == "cuda" else ""
+        ranks = f" on each of {options.tensor_parallel_size} ranks" if options.tensor_parallel_size > 1 else ""
+        return (
+            f"{runner.device}{card} in {options.dtype} with the {runner.ops.name} kernels, using "
+            f"{gib(weights / options.tensor_parallel_size)} for weights and up to {gib(pool)} for K/V{ranks}"
+        )
 
     def _run(self, pieces: list[Piece]) -> list[Prediction]:
         if not pieces:

@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Iterator
 from typing import cast
 
-import psutil
 import torch
 from torch import Tensor, nn
 
 from diffulex.config import Config
-from diffulex.engine.batch import Batch
+from diffulex.engine.batch import Batch, upload
+from diffulex.engine.fit import available_ram
 from diffulex.engine.graphs import Graphs, Recorder, cuda_recorder
 from diffulex.engine_options import MAX_BLOCK_SIZE
 from diffulex.kernels import Experts, Model, Pool, select_ops
@@ -39,7 +39,7 @@ class Runner:
         )
         self.ops.pack(model)
         self.model = cast(Model, model)
-        if self.device.type == "cuda" and self.ops.name == "triton":
+        if self.device.type == "mps" or (self.device.type == "cuda" and self.ops.name == "triton"):
             self._check_kernels()
 
     @property
@@ -55,7 +55,7 @@ class Runner:
     def usable_memory(self, utilization: float) -> int:
         """Bytes: on a GPU all that the engine may hold, what it holds now included; on a CPU what is available."""
         if self.device.type != "cuda":
-            return psutil.virtual_memory().available
+            return available_ram()
         free, total = torch.cuda.mem_get_info(self.device)
         return min(int(total * utilization), free + torch.cuda.memory_reserved(self.device) - _GPU_HEADROOM)
 
@@ -90,7 +90,7 @@ class Runner:
 
     def embed(self, ids: Tensor) -> Tensor:
         with self._running():
-            return self.model.embed(ids.to(self.device, non_blocking=True))
+            return self.model.embed(upload(ids, self.device))
 
     def expected_embedding(self, probs: Tensor) -> Tensor:
         with self._running():

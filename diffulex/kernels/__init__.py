@@ -40,7 +40,7 @@ def select_ops(
 
     from diffulex.kernels.cpu import library, native_ops
 
-    lacking = "a CPU in float32" if on_cuda or dtype != torch.float32 else library.why_not()
+    lacking = "a CPU in float32" if torch.device(device).type != "cpu" or dtype != torch.float32 else library.why_not()
     if kernels == "c":
         if lacking:
             raise UsageError(f"kernels='c' needs {lacking}.")

@@ -168,9 +168,10 @@ class Comparison:
         try:
             torch.testing.assert_close(got.cpu(), twin, rtol=tolerance, atol=tolerance)
         except AssertionError as error:
+            way_out = "device='cpu'" if self._ops.name == "torch" else "kernels='torch'"
             raise KernelError(
                 f"The {self._ops.name} kernel for {op} disagrees with its PyTorch twin on {self._device} in "
-                f"{self._dtype}. Please report this; kernels='torch' runs without it.\n{error}"
+                f"{self._dtype}. Please report this; {way_out} runs without it.\n{error}"
             ) from None
 
     def model(
@@ -178,6 +179,7 @@ class Comparison:
     ) -> None:
         """Every op that a model of these shapes uses."""
         self.norms(5, hidden)
+        self.linear(5, hidden, 64)
         self.act_mul(5, hidden)
         self.argmax_confidence(4, vocab_size, vocab_size - 1)
         for count, picks, width, activation in dict.fromkeys(mixtures):

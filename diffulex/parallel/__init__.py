@@ -20,17 +20,22 @@ def start_backend(config: "Config", tokenizer: Any) -> "Backend":
     if not all(find_spec(name) for name in ("ray", "cloudpickle")):
         raise UsageError("data_parallel_size and ray_address need Ray. Run `pip install 'diffulex[ray]'`.")
 
+    from diffulex.engine.fit import check_weights_fit
     from diffulex.parallel.data_parallel import Replicas
     from diffulex.parallel.link import RayLink
 
+    if config.options.ray_address is None and config.options.device == "cpu":  # elsewhere each replica looks for itself
+        check_weights_fit(config, copies=config.options.data_parallel_size)
     return Replicas(config, tokenizer, RayLink(config))
 
 
 def start_engine(config: "Config", tokenizer: Any) -> "Engine":
     """One copy of the model, on `tensor_parallel_size` devices."""
     from diffulex.engine.engine import Engine
+    from diffulex.engine.fit import check_weights_fit
     from diffulex.engine.runner import Runner
 
+    check_weights_fit(config)
     if config.options.tensor_parallel_size == 1:
         return Engine(config, tokenizer, Runner(config))
 

@@ -194,6 +194,7 @@ class Replicas:
             return replica
         report: Report = pickle.loads(message)
         replica.stats, replica.handled = report.stats, report.handled
+        self.description = f"{report.description}, in each of {len(self._replicas)} replicas"
         self._is_prefill |= report.is_prefill
         for update in report.updates:
             if (request := replica.held.get(update.req_id)) is not None:

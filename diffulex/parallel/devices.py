@@ -23,7 +23,10 @@ def gpus(config: Config) -> range:
 def check_devices(config: Config) -> None:
     tensor, data = config.options.tensor_parallel_size, config.options.data_parallel_size
     asked = f"tensor_parallel_size {tensor} and data_parallel_size {data} need {tensor * data}"
-    if config.options.device != "cpu":
+    if config.options.device == "mps":
+        if tensor * data > 1:
+            raise UsageError(f"{asked} GPUs, but device='mps' is one.")
+    elif config.options.device != "cpu":
         if tensor * data > len(found := gpus(config)):
             raise UsageError(f"{asked} GPUs, but PyTorch finds {len(found)} from cuda:{found.start} on.")
     elif tensor * data > _PROCESSES_PER_CORE * (cores := os.cpu_count() or 1):

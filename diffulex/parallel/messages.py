@@ -58,6 +58,7 @@ class Report(NamedTuple):
     stats: Stats
     handled: int
     """How many commands the replica has carried out so far."""
+    description: str = ""
 
 
 class _Pickler(cloudpickle.Pickler):

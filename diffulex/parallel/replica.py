@@ -80,7 +80,8 @@ class Replica:
 
     def _report(self) -> None:
         updates = self._refused + [self._update(output) for output in self._news.values()]
-        self._outbox.put(pickle.dumps(Report(updates, self._is_prefill, self._engine.stats(), self._handled)))
+        report = Report(updates, self._is_prefill, self._engine.stats(), self._handled, self._engine.description)
+        self._outbox.put(pickle.dumps(report))
         self._news, self._refused = {}, []
         self._is_prefill, self._reported_at = False, time.monotonic()
 
