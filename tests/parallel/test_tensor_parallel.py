@@ -97,7 +97,9 @@ def test_the_pool_fits_the_tightest_rank(dense, monkeypatch):
     assert 0 < stats.num_pages * page < psutil.virtual_memory().total // 2
 
 
-def test_the_engine_works_on_after_ctrl_c_in_a_forward(dense, monkeypatch):
+def test_the_engine_works_on_after_ctrl_c_in_a_forward(dense, monkeypatch, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     llm, forward = dense.reconfigure(), Runner.forward
 
     def interrupted(runner, batch):
