@@ -1,6 +1,7 @@
 """How two runs differ: in their settings, question by question, and beyond chance or not."""
 
-import shlex
+import hashlib
+import json
 from collections import Counter
 from pathlib import Path
 from statistics import fmean
@@ -9,7 +10,7 @@ from typing import Any
 from diffulex.errors import UsageError
 
 from . import report, store
-from .settings import FORMAT, OUTPUT_OPTIONS
+from .settings import FORMAT, OUTPUT_OPTIONS, with_defaults
 from .statistics import mcnemar, paired_interval
 from .store import SAMPLES, SUMMARY, Record
 
@@ -30,7 +31,8 @@ def compare(first: Path, second: Path) -> Record:
         raise UsageError(f"{first} and {second} have no scored question in common.")
     differences = [b["score"] - a["score"] for a, b in pairs]
     gained, lost = sum(each > 0 for each in differences), sum(each < 0 for each in differences)
-    facts_a, facts_b = _facts(summary_a), _facts(summary_b)
+    with_files = "files" in summary_a["model"] and "files" in summary_b["model"]
+    facts_a, facts_b = _facts(summary_a, with_files), _facts(summary_b, with_files)
     return {
         "format": FORMAT,
         "runs": [
@@ -62,9 +64,7 @@ def _read(path: Path) -> tuple[Record, list[Record]]:
     folder = path.parent if path.name in (SUMMARY, SAMPLES) else path
     if not (folder / SUMMARY).is_file():
         if (folder / store.RUN).is_file():
-            raise UsageError(
-                f"{folder} is unfinished. To complete it: diffulex bench {shlex.quote(f'eval.resume={folder}')}"
-            )
+            raise UsageError(f"{folder} is unfinished. To complete it: {report.resume_command(folder)}")
         inside = sorted(folder.glob(f"*/{SUMMARY}"))
         hint = f" Name one of the runs in it, such as {inside[-1].parent}." if inside else ""
         raise UsageError(f"{folder} is not a run's folder: it has no {SUMMARY}.{hint}")
@@ -85,9 +85,13 @@ def _keyed(samples: list[Record], by_task: bool) -> dict[tuple[str, int], Record
     return keyed
 
 
-def _facts(summary: Record) -> dict[str, Any]:
-    facts = {key: value for key, value in summary["settings"].items() if key.partition(".")[2] not in OUTPUT_OPTIONS}
+def _facts(summary: Record, with_files: bool) -> dict[str, Any]:
+    settings = with_defaults(summary["settings"])
+    facts = {key: value for key, value in settings.items() if key.partition(".")[2] not in OUTPUT_OPTIONS}
     facts |= {f"{section}.{key}": value for section in _SECTIONS for key, value in summary[section].items()}
+    files = facts.pop("model.files", {})
+    for part in files if with_files else ():
+        facts[f"model.{part}_files_hash"] = hashlib.sha256(json.dumps(files[part]).encode()).hexdigest()
     return facts | {key: summary[key] for key in ("data_hash", "prompt_hash")}
 
 

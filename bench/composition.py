@@ -20,6 +20,7 @@ from diffulex.errors import UsageError, unknown, warn
 from diffulex.options import options_of
 
 from .files import read_mapping
+from .interpolation import escaped, from_file, hidden, revealed
 from .overrides import REMOVED
 from .settings import COMMAND_LINE, FORMAT, BenchConfig, EvalOptions
 
@@ -27,6 +28,10 @@ CONFIGS = Path(configs.__file__).parent
 GROUPS = ("model", "strategy", "task")
 _SECTIONS = ("engine", "eval")
 _PRIMARY = "_diffulex_primary"
+# Hydra 1.3 warns without `version_base`, and later ones warn with it, and without `replace`.
+_IS_1_3 = hydra.__version__.startswith("1.3.")
+_VERSION_BASE: dict[str, Any] = {"version_base": None} if _IS_1_3 else {}
+_REPLACE: dict[str, Any] = {} if _IS_1_3 else {"replace": True}
 
 
 def names_in(folder: Path) -> list[str]:
@@ -54,7 +59,7 @@ def compose(path: Path, document: dict[str, Any], lines: dict[str, int], overrid
             if key not in groups:
                 _override(composed, key, value)
                 origins[".".join(key.split(".")[:2])] = COMMAND_LINE
-        values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+        values: Any = revealed(OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
     except (HydraException, OmegaConfBaseException) as error:
         raise UsageError(f"{path}: {str(error).strip().splitlines()[0]}") from None
     engine, evaluation = values["engine"], values["eval"]
@@ -88,13 +93,14 @@ def _recipe(path: Path, groups: tuple[tuple[str, str], ...]) -> tuple[DictConfig
 def _with_defaults(
     path: Path, document: dict[str, Any], lines: dict[str, int], groups: Mapping[str, Any]
 ) -> tuple[DictConfig, dict[str, str]]:
-    own = {section: document.get(section) or {} for section in _SECTIONS}
+    own = {section: from_file(document.get(section) or {}) for section in _SECTIONS}
     if not (defaults := document.get("defaults")):
         return OmegaConf.create(own), _origins(path, lines)
     # Hydra gets the parsed file, so that it may be JSON or UTF-16 and lie anywhere.
     own |= {"defaults": defaults if "_self_" in defaults else [*defaults, "_self_"]}
-    ConfigStore.instance().store(_PRIMARY, own | {"hydra": {"searchpath": [f"file://{path.parent.absolute()}"]}})
-    with hydra.initialize_config_dir(str(CONFIGS), version_base=None):
+    beside = escaped(f"file://{path.parent.absolute()}")
+    ConfigStore.instance().store(_PRIMARY, own | {"hydra": {"searchpath": [beside]}}, **_REPLACE)
+    with hydra.initialize_config_dir(str(CONFIGS), **_VERSION_BASE):
         listed = {name.partition("/")[0] for name in _defaults_list([])} if groups else set()
         choices = [f"{group}={name}" for group, name in groups.items() if group in listed]
         composed, origins = hydra.compose(_PRIMARY, choices), dict[str, str]()
@@ -105,6 +111,8 @@ def _with_defaults(
                 file = f"{name.removesuffix('.yaml')}.yaml"
                 source = CONFIGS / file if (CONFIGS / file).exists() else path.parent / file
                 origins |= _origins(source, read_mapping(source)[1])
+    if _IS_1_3:  # its OmegaConf knows no escape for "???", in the files that Hydra read itself
+        composed = OmegaConf.create(from_file(OmegaConf.to_container(composed)))
     OmegaConf.set_struct(composed, False)
     if stray := composed.keys() - {"format", *_SECTIONS}:
         raise UsageError(f"{path}: one of its defaults sets {min(map(str, stray))}, outside engine and eval.")
@@ -129,7 +137,7 @@ def _override(composed: DictConfig, key: str, value: Any) -> None:
         valid = [*(f"engine.{each}" for each in engine), *(f"eval.{each}" for each in options_of(EvalOptions))]
         raise unknown("key", key, [*valid, *GROUPS])
     if value is not REMOVED:
-        OmegaConf.update(composed, key, value, force_add=True)
+        OmegaConf.update(composed, key, hidden(value), force_add=True)
     elif name in composed[section]:
         del composed[section][name]
     else:

@@ -12,6 +12,7 @@ from diffulex.engine_options import EngineOptions
 from diffulex.errors import UsageError
 from diffulex.options import options_of
 
+from .interpolation import as_templates
 from .settings import EvalOptions
 
 REMOVED = object()
@@ -28,6 +29,8 @@ _FREE_TEXT = {"engine.model_path"} | {
 def expand(words: Sequence[str], multirun: bool) -> list[tuple[dict[str, Any], dict[str, Any]]]:
     """For each point, all of its overrides, and those among them that are swept. A later word wins."""
     axes = dict(_parse(word, multirun) for word in words)
+    # The folder to resume is opened before there is any setting for it to refer to.
+    axes = {key: values if key == "eval.resume" else as_templates(values) for key, values in axes.items()}
     swept = [key for key in axes if len(axes[key]) > 1]
     points = (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
     return [(point, {key: point[key] for key in swept}) for point in points]

@@ -118,7 +118,7 @@ def plan_all(points: Sequence[BenchConfig], shown: set[str]) -> list[Plan]:
                 raise located(error, point.origins) from None
             translator = Translator(engine, load_tokenizer(engine.model), options)
             prompting = {name: value for name, value in vars(options).items() if name not in _UNSEEN_IN_PROMPTS}
-            key = digest([prompting, options.apply_chat_template and engine.model.tokenizer_location.name])
+            key = digest([prompting, options.apply_chat_template and str(engine.model.tokenizer_location.folder)])
             if key not in loaded:
                 with noted(shown) as of_tasks:
                     loaded[key] = load_documents(options, translator.render), of_tasks

@@ -5,6 +5,8 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.text import Annotation
 
+from diffulex.terminal import printable
+
 from .report import shown
 from .store import Record
 
@@ -49,4 +51,4 @@ def _thin_out(labels: list[Annotation]) -> None:
 
 
 def _literal(text: str) -> str:
-    return text.replace("$", r"\$")
+    return printable(text).replace("$", r"\$")

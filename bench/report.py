@@ -3,23 +3,32 @@
 import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from diffulex.terminal import printable, shell_word
+
 from .store import Record
 
 
 def label(swept: Mapping[str, Any]) -> str:
-    return " ".join(f"{key.rpartition('.')[2]}={shown(value)}" for key, value in swept.items())
+    return " ".join(f"{shown(key.rpartition('.')[2])}={shown(value)}" for key, value in swept.items())
 
 
 def shown(value: Any) -> str:
     """As it would be written in a config."""
     bare = isinstance(value, str) and value and value.isprintable() and value == value.strip()
-    return value if bare else json.dumps(value, ensure_ascii=False)
+    return value if bare else printable(json.dumps(value, ensure_ascii=False))
+
+
+def resume_command(folder: Path) -> str:
+    # An override would take these for a quoted string, a home folder and no value.
+    is_misread = str(folder).startswith(("'", '"', "~")) or str(folder) == "null"
+    return "diffulex bench " + shell_word(f"eval.resume={folder.absolute() if is_misread else folder}")
 
 
 def number(value: float | None, digits: int = 2) -> str:
@@ -35,9 +44,9 @@ def accuracy(value: float | None, interval: Sequence[float] | None) -> str:
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for title in header:
-        table.add_column(title, overflow="fold")
+        table.add_column(printable(title), overflow="fold")
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(printable, row))
     # In a pipe or a log, no value is wrapped.
     Console(width=None if sys.stdout.isatty() else 10_000, markup=False, highlight=False, emoji=False).print(table)
 
@@ -49,12 +58,17 @@ def print_plan(swept: Mapping[str, Any], settings: Mapping[str, tuple[Any, str]]
         ["setting", "value", "origin"], ([key, shown(value), origin] for key, (value, origin) in settings.items())
     )
     start, rule = ", ".join(map(str, ids[:4])), "-" * 40
-    print(f"\nThe first prompt, between the rules ({len(ids)} tokens, starting {start}):\n{rule}\n{prompt}\n{rule}")
+    print(f"\nThe first prompt, between the rules ({len(ids)} tokens, starting {start}):")
+    print(rule, printable(prompt), rule, sep="\n")
 
 
 def print_run(summary: Record) -> None:
     tasks = summary["tasks"]
-    shown_tasks = {**tasks, "all": {**summary, "metric": ""}} if len(tasks) > 1 else tasks
+    groups = {name: group for name, group in summary["groups"].items() if group["metrics"]}
+    shown_tasks = tasks | groups
+    is_a_groups = groups.get(summary["settings"]["eval.dataset_name"], {}).get("accuracy") is not None
+    if len(tasks) > 1 and not is_a_groups:
+        shown_tasks["all"] = {**summary, "metric": ""}
     rows = (
         [name, t["metric"], str(t["samples"]), accuracy(t["accuracy"], t["accuracy_interval"]), str(t["unparsed"])]
         for name, t in shown_tasks.items()
@@ -67,7 +81,10 @@ def print_run(summary: Record) -> None:
         for key, value in others.items():
             unparsed = only["unparsed_by_filter"].get(key.rpartition(",")[2])
             note = f", {unparsed} unparsed" if unparsed else ""
-            print(f"{key}: {f'{value:.4f}' if isinstance(value, float) else value}{note}")
+            print(printable(f"{key}: {f'{value:.4f}' if isinstance(value, float) else value}{note}"))
+    for name, group in groups.items():
+        for key in (key for key in group["metrics"] if key != group["metric"]):
+            print(printable(f"{name} {key}: {group['metrics'][key]:.4f}"))
     if summary["tpf"] is not None:
         print(
             f"tpf {summary['tpf']:.2f} (mean over requests {summary['mean_tpf']:.2f}), "

@@ -13,8 +13,9 @@ from tqdm.auto import tqdm
 from diffulex import Diffulex, UsageError, trace
 from diffulex.server.profiler import Profiler
 
-from . import store, summary
+from . import provenance, store, summary
 from .adapter import DiffulexLM
+from .groups import group_accuracy, summarise_group
 from .notices import overheard
 from .plan import Plan
 from .queries import Query
@@ -23,27 +24,31 @@ from .store import RUN, SAMPLES, SUMMARY, TRACES, Record
 
 
 def complete(plan: Plan, folder: Path, engine: Callable[[Plan], Diffulex], warnings: list[str]) -> Record:
-    """Gives the summary. Samples that failed are tried again, and the model is loaded only if something is left."""
-    with store.locked(folder):
-        earlier = store.read_lines(folder / SAMPLES, ["index", "error", "elapsed", "requests"], may_be_torn=True)
-        samples = {sample["index"]: sample for sample in earlier if sample["error"] is None}
-        record = store.read_record(folder / RUN)
+    """Gives the summary. Samples that failed are tried again, and the model is loaded only if something is left.
 
-        def keep(*messages: str) -> None:
-            record["warnings"] = list(dict.fromkeys([*record["warnings"], *messages]))
-            store.write_record(folder / RUN, record)
+    The caller holds the folder's lock.
+    """
+    earlier = store.read_lines(folder / SAMPLES, ["index", "error", "elapsed", "requests"], may_be_torn=True)
+    samples = {sample["index"]: sample for sample in earlier if sample["error"] is None}
+    record = store.read_record(folder / RUN)
 
-        if len(samples) < len(plan.documents):
-            llm = engine(plan)
-            record["resumes"] += bool(earlier)
-            (folder / SUMMARY).unlink(missing_ok=True)
-            keep(*warnings)
-            _tidy(plan, folder, samples)
-            with overheard(keep):
-                _answer(plan, folder, DiffulexLM(llm, **vars(plan.config.eval)), samples)
+    def keep(*messages: str) -> None:
+        record["warnings"] = list(dict.fromkeys([*record["warnings"], *messages]))
+        store.write_record(folder / RUN, record)
+
+    if len(samples) < len(plan.documents):
+        llm = engine(plan)
+        record["resumes"] += bool(earlier)
+        if "files" not in record["model"]:  # an older run, whose files are watched from here on
+            record["model"] = provenance.model(plan.engine) | record["model"]
+        (folder / SUMMARY).unlink(missing_ok=True)
+        keep(*warnings)
         _tidy(plan, folder, samples)
-        result = _summarise(plan, [samples[index] for index in sorted(samples)], record)
-        store.write_record(folder / SUMMARY, result)
+        with overheard(keep):
+            _answer(plan, folder, DiffulexLM(llm, **vars(plan.config.eval)), samples)
+    _tidy(plan, folder, samples)
+    result = _summarise(plan, [samples[index] for index in sorted(samples)], record)
+    store.write_record(folder / SUMMARY, result)
     if plan.config.eval.original_files:
         from diffulex.compat.result_files import write_run_files
 
@@ -138,12 +143,18 @@ def _summarise(plan: Plan, samples: list[Record], record: Record) -> Record:
             "metrics": plain(summary.metrics(own, task.aggregation())),
             "unparsed_by_filter": dict(Counter(name for sample in own for name in sample["unparsed"])),
         }
+    asked = plan.config.eval.metric is not None
+    groups = {
+        name: summarise_group(group, tasks, samples, plan.headlines, asked) for name, group in plan.groups.items()
+    }
     return {
         "format": record["format"],
         **summary.quality(samples),
+        **group_accuracy(groups, plan.config.eval.task_names),
         "unparsed": sum(each["unparsed"] for each in tasks.values()),
         **summary.speed(samples),
         "first_error": next((f"Sample {s['index']}: {s['error']}" for s in samples if s["error"]), None),
         "tasks": tasks,
+        "groups": groups,
         **record,
     }

@@ -1,15 +1,16 @@
 """`diffulex bench` from its composed configs on: one run, a sweep, or a dry run."""
 
-import shlex
 import sys
 import tempfile
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
 
 from diffulex import Diffulex
+from diffulex.mishaps import cause_of
+from diffulex.terminal import printable
 
-from . import folders, report, sweep
+from . import folders, report, store, sweep
 from .notices import noted
 from .plan import Plan, plan_all
 from .run import complete
@@ -41,49 +42,68 @@ class _Engines:
 
 
 def run(points: Sequence[BenchConfig], dry_run: bool = False) -> int:
-    """Gives the exit status: 1 if a sample failed. Every point is checked before the first one runs."""
+    """Gives the exit status: 1 if a sample failed or the run was cut short. Every point is checked first."""
     shown: set[str] = set()
-    plans, options = plan_all(points, shown), points[0].eval
-    with noted(shown) as on_resuming:
-        resumed = folders.reopen(plans, Path(options.resume).expanduser()) if options.resume else None
-    if dry_run:
-        for plan in plans:
-            first = plan.queries[0][0]
-            report.print_plan(plan.config.swept, plan.settings(), first.instance.args[0], first.prompt_ids)
-        return 0
-    saves = options.save_results or resumed is not None
-    with ExitStack() as stack:
-        parent = options.output_dir if saves else stack.enter_context(tempfile.TemporaryDirectory())
-        root, each_folder = resumed or folders.create(plans, Path(parent).expanduser())
-        resume = f"diffulex bench {shlex.quote(f'eval.resume={root}')}"
-        summaries: dict[int, Record] = {}
-        warnings: list[str] = []
-        engines = stack.enter_context(closing(_Engines(shown, warnings)))
-        try:
-            for index in _by_weights(plans):
-                if len(plans) > 1:
-                    label = report.label(plans[index].config.swept)
-                    print(f"[{len(summaries) + 1}/{len(plans)}] {label}", file=sys.stderr)
-                warnings[:] = on_resuming
-                summaries[index] = complete(plans[index], each_folder[index], engines, warnings)
-        except KeyboardInterrupt:
-            if saves:
-                print(f"\nInterrupted. To go on: {resume}", file=sys.stderr)
+    options = points[0].eval
+    root = Path(options.resume).expanduser() if options.resume else None
+    saves = options.save_results or root is not None
+    try:
+        with ExitStack() as stack:
+            plans, on_resuming = plan_all(points, shown), list[str]()
+            if root is not None:
+                if root.is_dir() and not dry_run:
+                    stack.enter_context(store.locked(root))
+                with noted(shown) as on_resuming:
+                    each_folder = folders.reopen(plans, root)
+            if dry_run:
+                for plan in plans:
+                    first = plan.queries[0][0]
+                    report.print_plan(plan.config.swept, plan.settings(), first.instance.args[0], first.prompt_ids)
+                return 0
+            if root is None:
+                parent = options.output_dir if saves else stack.enter_context(tempfile.TemporaryDirectory())
+                root, each_folder = stack.enter_context(folders.create(plans, Path(parent).expanduser()))
+            summaries = _complete_all(plans, each_folder, shown, on_resuming)
+            if len(plans) > 1:
+                report.print_sweep(sweep.conclude(root, summaries))
+            else:
+                report.print_run(summaries[0])
+    except KeyboardInterrupt:
+        if saves and root is not None:
+            print(f"\nInterrupted. To go on: {report.resume_command(root)}", file=sys.stderr)
+        raise
+    except Exception as error:
+        if not saves or root is None or (cause := cause_of(error)) is None:
             raise
-        ordered = [summaries[index] for index in range(len(plans))]
-        if len(plans) > 1:
-            report.print_sweep(sweep.conclude(root, ordered))
-        else:
-            report.print_run(ordered[0])
+        print(f"error: {cause} What has finished is kept. To go on: {report.resume_command(root)}", file=sys.stderr)
+        return 1
     if saves:
-        print(f"Results: {root}")
-    if errors := sum(summary["errors"] for summary in ordered):
-        cause = next(summary["first_error"] for summary in ordered if summary["errors"])
+        print(f"Results: {printable(root)}")
+    if errors := sum(summary["errors"] for summary in summaries):
+        cause = printable(next(summary["first_error"] for summary in summaries if summary["errors"]))
         total = sum(len(plan.documents) for plan in plans)
         print(f"error: {errors} of {total} samples failed, and are left out of the accuracy. {cause}", file=sys.stderr)
         if saves:
-            print(f"To try them again: {resume}", file=sys.stderr)
+            print(f"To try them again: {report.resume_command(root)}", file=sys.stderr)
     return 1 if errors else 0
+
+
+def _complete_all(
+    plans: Sequence[Plan], each_folder: Sequence[Path], shown: set[str], on_resuming: Sequence[str]
+) -> list[Record]:
+    """The summary of each run, in the order of the plans."""
+    summaries: dict[int, Record] = {}
+    warnings: list[str] = []
+    sweeps = len(plans) > 1
+    with closing(_Engines(shown, warnings)) as engines:
+        for index in _by_weights(plans):
+            if sweeps:
+                print(f"[{len(summaries) + 1}/{len(plans)}] {report.label(plans[index].config.swept)}", file=sys.stderr)
+            warnings[:] = on_resuming
+            # A sweep's point can also be resumed by itself, under its own lock.
+            with store.locked(each_folder[index]) if sweeps else nullcontext():
+                summaries[index] = complete(plans[index], each_folder[index], engines, warnings)
+    return [summaries[index] for index in range(len(plans))]
 
 
 def _by_weights(plans: Sequence[Plan]) -> list[int]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
+from diffulex.engine_options import EngineOptions
 from diffulex.errors import UsageError, unknown
 from diffulex.options import Checked, option, options_of
 
@@ -24,7 +25,9 @@ class EvalOptions(Checked):
     """The `eval:` section."""
 
     dataset_name: str = option("gsm8k", "Names of lm-eval tasks or groups, with commas between them.")
-    dataset_data_files: str | None = option(None, "Local data: one file, or a folder with test.jsonl and train.jsonl.")
+    dataset_data_files: str | None = option(None, "Local data: one file, or a folder of the data set's splits.")
+    dataset_columns: Mapping[str, str] | None = option(None, "For a field of the task, your column that holds it.")
+    allow_faulty_data: bool = option(False, "Only warn of local rows that can't be scored, as for the Hub's.")
     dataset_limit: int | None = option(None, "Run only this many documents of each task, from the first.", low=1)
     include_path: str | None = option(None, "A folder of your own lm-eval task files.")
     metric: str | None = option(None, "What counts as accuracy, as METRIC, FILTER or METRIC,FILTER.")
@@ -45,6 +48,7 @@ class EvalOptions(Checked):
     max_nfe: int | None = option(None, "Stop an answer after this many predicting forwards.", low=1)
     max_repetition_run: int | None = option(None, "Stop an answer on this many equal tokens in a row.", low=1)
     ignore_eos: bool = option(False, "Treat the EOS as an ordinary token.")
+    think_end_token: str | None = option(None, "Score only what follows this text, or this token id.")
     seed: int = option(1234, "Seed of the few-shot examples, and of each document's draws.")
     mc_num: int = option(128, "Most maskings of a block for a diffusion model's log-likelihood.", low=1)
 
@@ -56,7 +60,14 @@ class EvalOptions(Checked):
     resume: str | None = option(None, "The folder of a run or a sweep to complete.")
 
     def __post_init__(self) -> None:
+        if type(self.think_end_token) is int:
+            object.__setattr__(self, "think_end_token", str(self.think_end_token))
         super().__post_init__()
+        columns = {} if self.dataset_columns is None else self.dataset_columns
+        if not isinstance(columns, Mapping) or not all(type(name) in (str, int) for name in columns.values()):
+            raise UsageError(f"dataset_columns must map the task's fields to your columns' names, not {columns!r}.")
+        if columns and not self.dataset_data_files:
+            raise UsageError("dataset_columns names the columns of eval.dataset_data_files, which is not set.")
         if not isinstance(self.chat_template_kwargs, Mapping | None):
             raise UsageError(f"chat_template_kwargs must be a mapping, not {self.chat_template_kwargs!r}.")
         if not self.task_names:
@@ -97,6 +108,13 @@ class BenchConfig:
             return cls(model=model, engine=options, eval=EvalOptions(**evaluation), origins=dict(origins))
         except UsageError as error:
             raise located(error, origins) from None
+
+
+def with_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored run's settings by dotted key, with the options that have been added since at their defaults."""
+    sections = {"engine": options_of(EngineOptions), "eval": options_of(EvalOptions)}
+    defaults = {f"{section}.{name}": each.default for section in sections for name, each in sections[section].items()}
+    return {**settings, **{key: default for key, default in defaults.items() if key not in settings}}
 
 
 def located(error: UsageError, origins: Mapping[str, str]) -> UsageError:

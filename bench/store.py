@@ -1,12 +1,14 @@
 """A run's folder. A kill at any moment leaves it readable."""
 
+import csv
+import io
 import json
 import math
 import os
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -55,11 +57,30 @@ def locked(folder: Path) -> Iterator[None]:
 def write_whole(path: Path, text: str) -> None:
     """Whenever the process dies, the file is either as it was or complete."""
     draft = path.with_name(f".{path.name}.part")
-    with draft.open("w", encoding="utf-8", newline="") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    try:
+        with _naming(path), draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except BaseException:
+        with suppress(OSError):
+            draft.unlink()  # on a full disk it holds the last free space
+        raise
+
+
+def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
+    """Text that a spreadsheet would run as a formula gets an apostrophe before it. Numbers stay numbers."""
+    lines = []
+    for row in rows:
+        # With its own line end, the writer quotes a lone carriage return too, which would start a new row.
+        csv.writer(line := io.StringIO()).writerow(f"'{cell}" if _is_formula(cell) else cell for cell in row)
+        lines.append(line.getvalue().removesuffix("\r\n") + "\n")
+    write_whole(path, "".join(lines))
+
+
+def _is_formula(cell: Any) -> bool:
+    return isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
 
 
 def write_record(path: Path, record: Record) -> None:
@@ -71,8 +92,18 @@ def write_lines(path: Path, records: Iterable[Record]) -> None:
 
 
 def append_line(path: Path, record: Record) -> None:
-    with path.open("a", encoding="utf-8") as file:
+    with _naming(path), path.open("a", encoding="utf-8") as file:
         file.write(json.dumps(record) + "\n")
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    """A failed write doesn't say which file it was."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = str(path)
+        raise
 
 
 def read_record(path: Path, needs: Iterable[str] = ()) -> Record:

@@ -1,7 +1,5 @@
 """What a sweep ends with: its curves and their AUP, a CSV and a plot."""
 
-import csv
-import io
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -26,11 +24,8 @@ def conclude(root: Path, summaries: Sequence[Record]) -> Record:
         point.update({name: figures[name] for name in _FIGURES})
     record |= curves(record["points"])
     store.write_record(root / SWEEP, record)
-    table = io.StringIO()
-    writer = csv.writer(table, lineterminator="\n")
-    writer.writerow([*record["points"][0]["swept"], *_FIGURES, "folder"])
-    writer.writerows([*p["swept"].values(), *(p[name] for name in _FIGURES), p["folder"]] for p in record["points"])
-    store.write_whole(root / "sweep.csv", table.getvalue())
+    rows = ([*p["swept"].values(), *(p[name] for name in _FIGURES), p["folder"]] for p in record["points"])
+    store.write_csv(root / "sweep.csv", [[*record["points"][0]["swept"], *_FIGURES, "folder"], *rows])
     if record["curves"]:
         from .plot import draw
 

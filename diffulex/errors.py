@@ -13,6 +13,10 @@ class StrategyError(RuntimeError):
     """A strategy broke its contract with the engine."""
 
 
+class WorkerError(RuntimeError):
+    """Another process of the engine has died or failed."""
+
+
 class DiffulexWarning(UserWarning):
     """Something that runs, but may not be what the user meant."""
 

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import logging
 import sys
 import warnings
 from collections.abc import Callable
@@ -9,6 +10,8 @@ from importlib import metadata
 from typing import Any
 
 from diffulex.errors import DiffulexWarning, UsageError
+from diffulex.mishaps import cause_of
+from diffulex.terminal import printable
 
 # Each is a module of this package with a `main(argv)`, imported only when it is run.
 COMMANDS = {
@@ -33,21 +36,32 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def run_command(command: Callable[[], int]) -> int:
-    """Run a command so that a user's mistake is a short message and exit status 2, and a warning is one line."""
+    """Run a command so that a mistake (exit status 2), a mishap (1) and a warning are each a short message."""
+    logging.getLogger("diffulex").addFilter(_made_printable)
     with warnings.catch_warnings():
         show_other = warnings.showwarning
 
         def show(message: Warning | str, category: type[Warning], *rest: Any, **named: Any) -> None:
             if issubclass(category, DiffulexWarning):
-                print(f"warning: {message}", file=sys.stderr)
+                print(f"warning: {printable(message)}", file=sys.stderr)
             else:
-                show_other(message, category, *rest, **named)
+                show_other(printable(message), category, *rest, **named)
 
         warnings.showwarning = show
         try:
             return command()
         except UsageError as error:
-            print(f"error: {error}", file=sys.stderr)
+            print(f"error: {printable(error)}", file=sys.stderr)
             return 2
         except KeyboardInterrupt:
             return 130
+        except Exception as error:
+            if (cause := cause_of(error)) is None:
+                raise
+            print(f"error: {cause}", file=sys.stderr)
+            return 1
+
+
+def _made_printable(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), ()
+    return True

@@ -1,6 +1,7 @@
 """`diffulex bench`."""
 
 import argparse
+import json
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from diffulex.cli import flags
 from diffulex.compat.bench_flags import add_original_flags
 from diffulex.errors import UsageError, unknown
 from diffulex.options import options_of
+from diffulex.terminal import printable
 
 
 def main(argv: list[str]) -> int:
@@ -19,17 +21,28 @@ def main(argv: list[str]) -> int:
     if args.explain is not None:
         from diffulex.bench.explain import explain
 
-        print(explain(args.explain.expanduser(), args.sample or 0))
+        print(printable(explain(args.explain.expanduser(), args.sample or 0)))
         return 0
     if args.sample is not None:
         raise UsageError("--sample goes with --explain RUN_FOLDER.")
     from diffulex.bench.config import load_points
 
-    flagged = {key: value for key, value in vars(args).items() if key.startswith(("engine.", "eval."))}
+    flagged = {key: _value(key, value) for key, value in vars(args).items() if key.startswith(("engine.", "eval."))}
     points = load_points(args.config, words, args.multirun, flagged)
     from diffulex.bench.session import run  # only now, so that a mistake in the config doesn't wait for lm-eval
 
     return run(points, dry_run=args.dry_run)
+
+
+def _value(key: str, given: Any) -> Any:
+    """An eval option that holds a mapping or a list takes JSON, as lm-eval's and vLLM's flags do."""
+    declared = options_of(EvalOptions).get(key.removeprefix("eval."))
+    if declared is None or declared.kind is not None or not given.lstrip().startswith(("{", "[")):
+        return given
+    try:
+        return json.loads(given)
+    except json.JSONDecodeError as error:
+        raise UsageError(f"--{declared.name.replace('_', '-')} takes JSON, not {given!r} ({error.msg}).") from None
 
 
 def _parser(argv: list[str]) -> argparse.ArgumentParser:

@@ -7,6 +7,7 @@ import sys
 from diffulex import registry
 from diffulex.cli import flags
 from diffulex.options import options_of
+from diffulex.terminal import printable
 
 
 def main(argv: list[str]) -> int:
@@ -26,7 +27,7 @@ def main(argv: list[str]) -> int:
     try:
         passed = check_strategy(args.strategy, **flags.given(args, "option."))
     except CheckFailed as failure:
-        print(f"{args.strategy} FAILED. {failure}", file=sys.stderr)
+        print(printable(f"{args.strategy} FAILED. {failure}"), file=sys.stderr)
         return 1
-    print(*(f"ok  {trial}" for trial in passed), f"{args.strategy} holds every invariant.", sep="\n")
+    print(*(f"ok  {trial}" for trial in passed), f"{printable(args.strategy)} holds every invariant.", sep="\n")
     return 0

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 from diffulex.bench.compare import compare, print_comparison
+from diffulex.terminal import printable
 
 
 def main(argv: list[str]) -> int:
@@ -17,7 +18,9 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "--json", action="store_true", help="Print everything as JSON, with both responses of each flip."
     )
-    args = parser.parse_args(argv)
+    args, rest = parser.parse_known_args(argv)
+    if rest:
+        parser.error(f"unrecognized arguments: {printable(' '.join(rest))}")
     result = compare(args.run_a.expanduser(), args.run_b.expanduser())
     if args.json:
         print(json.dumps(result, indent=2))

@@ -9,6 +9,7 @@ from diffulex import registry
 from diffulex.engine_options import EngineOptions
 from diffulex.errors import UsageError, unknown
 from diffulex.options import Option, options_of
+from diffulex.terminal import printable
 
 _ENGINE = "engine."
 
@@ -60,7 +61,7 @@ def parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespac
     if flags := [word.partition("=")[0] for word in rest if word.startswith("--")]:
         raise unknown("flag", flags[0], parser._option_string_actions)
     if rest:
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        parser.error(f"unrecognized arguments: {printable(' '.join(rest))}")
     return args
 
 

@@ -18,6 +18,7 @@ from diffulex.options import options_of
 from diffulex.outputs import Output
 from diffulex.params import SamplingParams
 from diffulex.prompts import encode_prompt, starting_with_bos
+from diffulex.terminal import INERT, printable
 from diffulex.trace import to_record, write_html
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ def main(argv: list[str]) -> int:
     with Diffulex(model, **options) as llm:
         llm.add_request(_encode(llm, text, args), params)
         output = _watch(llm)
-    print(output.text)
+    print(printable(output.text, keep=INERT))  # a program may be reading, so no more is changed than must be
     tokens = len(output.token_ids)
     speed = f"{tokens / max(1, output.nfe):.2f} per forward, {tokens / output.seconds:.0f} per second" if tokens else ""
     print(f"[{output.finish_reason}] {tokens} tokens in {output.nfe} forwards: {speed}".rstrip(": "), file=sys.stderr)
@@ -94,8 +95,8 @@ def _watch(llm: "Diffulex") -> Output:
 
 def _render(output: Output, tokenizer: Any, console: Console) -> Text:
     """Settled text, then the draft in colour with a shade for each mask. Only the end shows if it is too long."""
-    text = Text(output.text)
+    text = Text(printable(output.text))
     for masked, run in itertools.groupby(output.draft_ids, key=lambda token: token is None):
         ids = list(run)
-        text.append("░" * len(ids) if masked else tokenizer.decode(ids), style="dim" if masked else "cyan")
+        text.append("░" * len(ids) if masked else printable(tokenizer.decode(ids)), style="dim" if masked else "cyan")
     return Text("\n").join(text.wrap(console, console.width)[1 - console.height :])

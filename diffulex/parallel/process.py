@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import psutil
 
-from diffulex.errors import UsageError
+from diffulex.errors import UsageError, WorkerError
 
 _ORPHAN_CHECK_SECONDS = 0.2
 
@@ -36,7 +36,7 @@ class Failure(NamedTuple):
         return cls(f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error)))
 
     def error(self, lead: str) -> Exception:
-        error = (UsageError if self.is_usage else RuntimeError)(f"{lead} {self.cause}".strip())
+        error = (UsageError if self.is_usage else WorkerError)(f"{lead} {self.cause}".strip())
         if self.details:
             error.add_note(f"In the other process:\n{self.details}")
         return error

@@ -1,3 +1,4 @@
+import json
 import random
 import shutil
 
@@ -6,9 +7,10 @@ import torch
 
 from bench_support import DEMO_DATA, lines, samples, summary, untimed
 from diffulex import Diffulex
-from diffulex.bench import store
+from diffulex.bench import provenance, store
+from diffulex.config import resolve_config
 from model_support import edit_tensors
-from support import ROOT
+from support import ROOT, adapter, checkpoint
 
 SAMPLED = ("eval.dataset_limit=6", "eval.temperature=1.5", "eval.max_tokens=20", "engine.max_num_reqs=2")
 FIGURES = ("samples", "accuracy", "tpf", "tokens", "nfe", "finish_reasons", "tasks", "settings", "origins")
@@ -122,3 +124,125 @@ def test_a_sweep_is_resumed_as_a_whole(bench, monkeypatch, repeats_the_command):
     for name in ("0_block_size=4", "1_block_size=8"):
         assert untimed(samples(root / name)) == untimed(samples(whole / name))
     assert (root / "sweep.csv").exists()
+
+
+MINE = "from diffulex.strategies.block import BlockDiffusion\n\n\nclass Mine(BlockDiffusion):\n    pass\n"
+TINY = ("eval.dataset_limit=1", "eval.max_tokens=2")
+
+
+def change(path):
+    """Gives what undoes it."""
+    before = path.read_bytes() if path.exists() else None
+    path.write_bytes((before or b"") + b"\n")
+    return path.unlink if before is None else lambda: path.write_bytes(before)
+
+
+def test_a_change_in_any_module_that_the_strategy_imports_is_refused(bench, monkeypatch):
+    bench.write("own/mine.py", MINE + "import first\ndef later():\n    from rules import deep\n")
+    bench.write("own/first.py", "import second, json, torch, on_the_path.inner")
+    watched = {
+        "first.py": "own/first.py",
+        "second.py": bench.write("own/second.py", ""),
+        "rules/__init__.py": bench.write("own/rules/__init__.py", ""),
+        "rules/deep.py": bench.write("own/rules/deep.py", "from . import deeper"),
+        "rules/deeper.py": bench.write("own/rules/deeper.py", ""),
+        "on_the_path.inner": bench.write("elsewhere/on_the_path/inner.py", ""),
+    }
+    monkeypatch.syspath_prepend(bench.folder / "elsewhere")
+    folder = bench("engine.decoding_strategy=own/mine.py:Mine", *TINY)
+    assert summary(folder)["model"]["files"]["strategy"].keys() == watched.keys()
+    for name, path in watched.items():
+        undo = change(bench.folder / path)
+        assert f"a change in the strategy's files ({name})" in bench.error(f"eval.resume={folder}")
+        undo()
+    bench.write("own/unrelated.py", "")
+    bench(f"eval.resume={folder}")
+
+
+def test_a_change_in_any_file_of_weights_tokens_or_templates_is_refused(bench):
+    shutil.copytree(checkpoint("dream"), bench.folder / "model")
+    shutil.copytree(adapter("dream-d2f"), bench.folder / "adapter")
+    shutil.copytree(checkpoint("dream"), bench.folder / "tokenizer", ignore=shutil.ignore_patterns("*.safetensors"))
+    large = bench.folder / "model" / "extra.bin"
+    large.write_bytes(bytes(16 << 20))
+    words = ("engine.model_path=model", "engine.lora_path=adapter", "engine.tokenizer_path=tokenizer")
+    bench.write("run.yaml", "format: 1\neval: {dataset_name: demo}")
+    resume = f"eval.resume={bench('--config', 'run.yaml', *words, *TINY)}"
+    for part in ("model", "adapter", "tokenizer"):
+        for name in ("chat_template.jinja", "merges.txt" if part == "model" else "chat_template.json"):
+            undo = change(bench.folder / part / name)
+            assert f"a change in the {part}'s files ({name})" in bench.error(resume)
+            undo()
+    undo = change(bench.folder / "tokenizer" / "tokenizer.json")
+    assert "the tokenizer's files (tokenizer.json)" in bench.error(resume)
+    undo()
+    bench(resume)
+    with large.open("r+b") as file:
+        file.seek(100_000)  # between two probes
+        file.write(b"1")
+    assert "the model's files (extra.bin)" in bench.error(resume)
+
+
+def test_only_cuda_has_gpus_listed(monkeypatch):
+    config = resolve_config("demo", {"device": "cpu", "kernels": "torch"})
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: "A GPU")
+    for device, gpus in (("cpu", []), ("mps", []), ("cuda:0", ["A GPU"])):
+        object.__setattr__(config.options, "device", device)
+        assert provenance.hardware(config)["gpus"] == gpus
+
+
+def test_a_run_can_be_planned_for_mps(bench, monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    bench("--device", "mps", "--dry-run", *TINY)
+    assert "mps" in bench.out
+
+
+def test_a_run_that_version_0_1_0_left_unfinished_resumes(bench):
+    """That version wrote these files. Only the folder's path and the platform's name are replaced."""
+    for path in (ROOT / "tests" / "bench" / "files" / "run_0.1.0").iterdir():
+        bench.write(f"run/{path.name}", path.read_text().replace("FOLDER", str(bench.folder)))
+    shutil.copytree(ROOT / "diffulex" / "demo", bench.folder / "model")
+    bench.write("mine.py", MINE)
+    kept, words = samples(bench.folder / "run"), ("eval.resume=run", "engine.device=cpu")
+
+    older = shutil.copytree(bench.folder / "run", bench.folder / "older")
+    record = json.loads((older / "run.json").read_text())
+    del record["settings"]["eval.max_nfe"]  # as if the option had come later
+    store.write_record(older / "run.json", record)
+    assert "eval.max_nfe was None, and is now 3" in bench.error("eval.resume=older", *words[1:], "eval.max_nfe=3")
+
+    folder = bench(*words)
+    assert len(kept) == 2 and samples(folder)[:2] == kept and summary(folder)["samples"] == 4
+    again = bench("--config", folder, *words[1:], "eval.output_dir=again")
+    assert [each["response"] for each in samples(again)] == [each["response"] for each in samples(folder)]
+    differences = json.loads(bench.command("compare", folder, again, "--json"))["differences"]
+    assert [key for key in differences if not key.startswith(("hardware.", "versions."))] == ["model.name"]
+    change(bench.folder / "model" / "tokenizer.json")
+    assert "the model's files (tokenizer.json)" in bench.error(*words)
+
+
+def test_a_hub_model_is_known_by_the_commit_of_its_revision(bench, monkeypatch):
+    commits = {None: "a" * 40, "tuned": "b" * 40, "a" * 40: "a" * 40, "b" * 40: "b" * 40}
+    for commit in ("a", "b", "c"):
+        shutil.copytree(ROOT / "diffulex" / "demo", bench.folder / (commit * 40))
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda _, revision, **__: bench.folder / commits[revision])
+    folder = bench("--model", "lab/model", "--revision", "tuned", *TINY)
+    assert summary(folder)["model"]["weights_hash"] == "b" * 40
+    assert "engine.revision was 'tuned', and is now None" in bench.error(
+        f"eval.resume={folder}", "engine.revision=null"
+    )
+    bench(f"eval.resume={folder}")
+    commits["tuned"] = "c" * 40
+    assert "a change in the model's files (commit)" in bench.error(f"eval.resume={folder}")
+
+
+def test_a_change_in_the_template_beside_an_adapter_is_refused(bench):
+    tuned = shutil.copytree(adapter("dream-d2f"), bench.folder / "tuned")
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(f"{checkpoint('dream')}/{name}", tuned)
+    template = bench.write("tuned/chat_template.jinja", "{% for m in messages %}{{ m.content }}{% endfor %}")
+    bench.write("run.yaml", "format: 1\neval: {dataset_name: demo, apply_chat_template: true}")
+    folder = bench("--config", "run.yaml", "--model", checkpoint("dream"), "--lora-path", tuned, *TINY)
+    template.write_text(template.read_text() + "{# the same prompts #}")
+    assert "a change in the adapter's files (chat_template.jinja)" in bench.error(f"eval.resume={folder}")

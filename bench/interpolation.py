@@ -1,0 +1,75 @@
+"""Keeps text apart from OmegaConf's syntax, in which `${...}` is a reference and `???` a missing value."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+
+# While OmegaConf holds text, these stand in for its syntax. Its own escapes differ from version to version.
+_DOLLAR, _TEXT = "\0$\0", "\0?"
+_OPENING = re.compile(r"(\\*)\$\{")
+_MISSING = re.compile(r"\\*\?\?\?")
+_REFERENCE = re.compile(r"\s*(?:(?:engine|eval)[.\[}]|\.+\w|(?P<resolver>[\w.-]+)\s*:)")
+
+
+class Template(str):
+    """The value of a `key=value` override, which may refer to another setting. A flag's value is a plain string."""
+
+
+def as_templates(value: Any) -> Any:
+    return _each_string(value, lambda text: Template(text) if "${" in text else text)
+
+
+def hidden(value: Any) -> Any:
+    """A value from the command line, for OmegaConf. Only a template's references and escapes are left for it to see."""
+
+    def opening(found: re.Match[str]) -> str:
+        if isinstance(found.string, Template) and (len(found[1]) % 2 or _refers(found.string[found.end() :])):
+            return found[0]
+        return f"{found[1]}{_DOLLAR}{{"
+
+    return _each_string(value, lambda text: _TEXT * bool(_MISSING.fullmatch(text)) + str(_OPENING.sub(opening, text)))
+
+
+def from_file(value: Any) -> Any:
+    """A file's value, for OmegaConf. In a file, a backslash before `???` makes it text."""
+    return _each_string(value, lambda text: _TEXT + text[1:] if text != "???" and _MISSING.fullmatch(text) else text)
+
+
+def revealed(value: Any) -> Any:
+    """Undoes `hidden` and `from_file`, once OmegaConf has resolved the references."""
+    return _each_string(value, lambda text: text.replace(_DOLLAR, "$").replace(_TEXT, ""))
+
+
+def escaped(text: str) -> str:
+    """As a config file must spell it."""
+    return "\\" * bool(_MISSING.fullmatch(text)) + _OPENING.sub(r"\1\1\\${", text)
+
+
+def to_yaml(document: Mapping[str, Any]) -> str:
+    """A config file whose strings all read back as the text that they are."""
+    return yaml.dump(_each_string(document, escaped), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def _refers(rest: str) -> bool:
+    found = _REFERENCE.match(rest)
+    return found is not None and (found["resolver"] is None or OmegaConf.has_resolver(found["resolver"]))
+
+
+def _each_string(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _each_string(inner, change) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_each_string(inner, change) for inner in value]
+    return change(value) if isinstance(value, str) else value
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        # Outside double quotes, YAML reads Unicode's other line ends as a space.
+        return self.represent_scalar("tag:yaml.org,2002:str", data, None if data.isprintable() else '"')
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)

@@ -1,0 +1,56 @@
+format: 1
+engine:
+  model_path: FOLDER/model
+  decoding_strategy: FOLDER/mine.py:Mine
+  block_size: 16
+  steps_per_block: null
+  accept_threshold: 0.9
+  score: confidence
+  confidence_from: tempered
+  model_name: sdar
+  tokenizer_path: null
+  mask_token_id: 2
+  lora_path: null
+  pre_merge_lora: false
+  dtype: float32
+  max_model_len: 2048
+  max_num_reqs: 1
+  max_num_batched_tokens: 4096
+  num_pages: null
+  page_size: 32
+  gpu_memory_utilization: 0.9
+  enable_prefix_caching: true
+  enforce_eager: false
+  kernels: null
+  tensor_parallel_size: 1
+  data_parallel_size: 1
+  ray_address: null
+eval:
+  dataset_name: demo
+  dataset_data_files: null
+  dataset_limit: 4
+  include_path: null
+  metric: null
+  confirm_run_unsafe_code: false
+  num_fewshot: null
+  apply_chat_template: false
+  chat_template_kwargs: null
+  fewshot_as_multiturn: true
+  system_instruction: In \${dollars}.
+  add_bos_token: null
+  max_tokens: 8
+  temperature: 1.5
+  top_p: null
+  top_k: null
+  prefer_task_settings: false
+  max_nfe: null
+  max_repetition_run: null
+  ignore_eos: false
+  seed: 1234
+  mc_num: 128
+  trace: false
+  output_dir: run
+  use_run_subdirectory: false
+  save_results: true
+  original_files: false
+  resume: null
