@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from bench_support import DEMO_DATA, Bench, samples, summary
 from diffulex import Diffulex, SamplingParams
 from diffulex.server import process
+from diffulex.terminal import INERT, printable
 from gemma_oracle import build_gemma
 from server_support import Server
 from support import MASK, ROOT, adapter, checkpoint
@@ -150,7 +151,7 @@ def test_one_prompt_and_adapter_give_the_same_tokens_through_every_door(bench):
     assert len(output.token_ids) > 8
 
     bench.command("generate", *recipe, "--max-tokens", 24, question)
-    assert bench.out == f"{output.text}\n"
+    assert bench.out == f"{printable(output.text, keep=INERT)}\n"
     assert f"{len(output.token_ids)} tokens in {output.nfe} forwards" in bench.err
 
     server = Server(bench.folder / "log", [*recipe, "--sampling-from-config"])
