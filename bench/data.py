@@ -1,13 +1,15 @@
 """Local files in place of a task's data set."""
 
+import contextlib
+import glob
 import re
-import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import datasets
 import yaml
+from datasets.data_files import get_data_patterns, resolve_pattern, sanitize_patterns
 from huggingface_hub import metadata_load
 
 from diffulex.errors import UsageError, warn
@@ -62,12 +64,11 @@ def with_local_data(
 
 def _splits(path: Path, config: str | None, scored: str, own_config: bool) -> Splits:
     """The files of each split. `config` is the part of the Hub's data set that the task reads."""
-    splits = {} if own_config else _unpacked(path, scored)
-    if splits and (config not in splits or config == scored):
+    if not own_config and (splits := _unpacked(path, scored)):
         return splits
     configs = _configs(path)
     if config in configs:
-        return _as_on_the_hub(path, config)
+        return _as_on_the_hub(path, configs[str(config)])
     if config and (path / config).is_dir():
         return _splits(path / config, None, scored, False)
     if own_config:
@@ -75,11 +76,12 @@ def _splits(path: Path, config: str | None, scored: str, own_config: bool) -> Sp
             f"eval.dataset_data_files can stand in for the data of a group or a class only as a folder with a config "
             f"for each task, and {path} has none named {config!r}."
         )
-    if len(configs) > 1 and (config or "default") != "default":
+    if len(configs) > 1 and config not in (None, "default"):
         raise UsageError(
             f"{path} has the configs {', '.join(configs)}, and the task reads {config}. Name one's folder."
         )
-    return _as_on_the_hub(path, None)
+    default = (each for name, each in configs.items() if len(configs) == 1 or name == "default" or each.get("default"))
+    return _as_on_the_hub(path, next(default, {}))
 
 
 def _unpacked(path: Path, scored: str) -> Splits:
@@ -88,38 +90,42 @@ def _unpacked(path: Path, scored: str) -> Splits:
         return {scored: [path]}
     inside = [file for file in sorted(path.iterdir()) if file.is_file()]
     named = {file.stem: [file] for suffix in reversed(SUFFIXES) for file in inside if file.suffix.lower() == suffix}
+    named = {file.parent.name: [file.parent] for file in path.glob("*/state.json")} | named
     if scored in named or "test" in named:
         return named
     if (path / "dataset_dict.json").is_file():
         return {split: [path / split] for split in read_json(path / "dataset_dict.json")["splits"]}
-    if (path / "state.json").is_file():
-        return {scored: [path]}
-    return {file.parent.name: [file.parent] for file in path.glob("*/state.json")}
+    return {scored: [path]} if (path / "state.json").is_file() else {}
 
 
-def _configs(folder: Path) -> list[str]:
-    """Those that the folder's README.md declares."""
+def _configs(folder: Path) -> dict[str, dict[str, Any]]:
+    """Those that the folder's README.md declares, by name."""
     if not (folder / "README.md").is_file():
-        return []
+        return {}
     try:
         declared = (metadata_load(folder / "README.md") or {}).get("configs") or []
-        return [str(config["config_name"]) for config in declared]
+        return {str(config["config_name"]): config for config in declared}
     except (yaml.YAMLError, ValueError, TypeError, KeyError) as error:
-        raise UsageError(f"{folder / 'README.md'}: its list of configs can't be read ({error}).") from None
+        cause = " ".join(str(error).split())
+        raise UsageError(f"{folder / 'README.md'}: its list of configs can't be read ({cause}).") from None
 
 
-def _as_on_the_hub(folder: Path, config: str | None) -> Splits:
+def _as_on_the_hub(folder: Path, config: Mapping[str, Any]) -> Splits:
     """datasets finds the files. They are read here, so that they get the checks that any file gets."""
-    try:
-        with tempfile.TemporaryDirectory() as cache:
-            builder = datasets.load_dataset_builder(str(folder.absolute()), config, cache_dir=cache)
-    except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
-        raise UsageError(f"The folder {folder} has no test.jsonl, and is no data set either: {error}") from None
-    splits = {str(split): [Path(file) for file in files] for split, files in builder.config.data_files.items()}
-    for split, files in splits.items() if not _configs(folder) else ():
-        # Undeclared, they are configs or copies in several formats, which datasets would join.
-        if len(parents := sorted({str(file.parent) for file in files})) > 1:
-            raise UsageError(f"{folder} has {split} data in {' and in '.join(parents)}. Name one of those folders.")
+    base, declared = glob.escape(str(folder.absolute() / config.get("data_dir", ""))), config.get("data_files")
+    splits: Splits = {}
+    with contextlib.suppress(FileNotFoundError):  # the folder is empty
+        for split, patterns in (sanitize_patterns(declared) if declared else get_data_patterns(base)).items():
+            for pattern in patterns:
+                with contextlib.suppress(FileNotFoundError):  # a download may leave out the splits that it doesn't need
+                    found = resolve_pattern(pattern, base, [*SUFFIXES, ".arrow"])
+                    splits[str(split)] = list(dict.fromkeys([*splits.get(split, ()), *map(Path, found)]))
+    for split, files in splits.items() if not declared else ():
+        # datasets would join other configs, versions and formats as it joins shards.
+        kinds = {re.sub(r"\d{3,}(-\w{16})?", "", str(file)): file for file in files}
+        if len(kinds) > 1:
+            one, other, *_ = kinds.values()
+            raise UsageError(f"Both {one} and {other} may be the {split} split. Name one of those folders or files.")
     return splits
 
 
@@ -127,7 +133,9 @@ def _only_split(splits: Splits, folder: Path, scored: str) -> list[Path]:
     """A table that is uploaded or saved without naming its split is called train."""
     if len(splits) != 1 or not any((folder / name).is_file() for name in ("README.md", "dataset_dict.json")):
         found = ", ".join(dict.fromkeys(files[0].name for files in splits.values()))
-        raise UsageError(f"The folder {folder} has no {scored}.jsonl or other {scored} split. It has {found}.")
+        raise UsageError(
+            f"The folder {folder} has no {scored}.jsonl or other {scored} split. It has {found or 'no data'}."
+        )
     ((name, files),) = splits.items()
     warn(f"{folder} has no {scored} split, so its only one, {name}, is scored.")
     return files

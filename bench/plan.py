@@ -120,7 +120,7 @@ def plan_all(points: Sequence[BenchConfig], shown: set[str]) -> list[Plan]:
             prompting = {name: value for name, value in vars(options).items() if name not in _UNSEEN_IN_PROMPTS}
             key = digest([prompting, options.apply_chat_template and str(engine.model.tokenizer_location.folder)])
             if key not in loaded:
-                with noted(shown) as of_tasks:
+                with noted(set()) as of_tasks:  # the block around it shows them
                     loaded[key] = load_documents(options, translator.render), of_tasks
             documents, of_tasks = loaded[key]
             requests = [[each for each in doc.instances for _ in range(each.repeats or 1)] for doc in documents]

@@ -137,8 +137,8 @@ def _labels(name: str, rows: list[dict[str, Any]], places: list[str], fields: Fi
     if 2 * numbers.count(None) > len(numbers):
         return cells
     if None in numbers:
-        row = numbers.index(None)
-        raise UsageError(f"{places[row]}: the {name} {cells[row]!r} is not a choice's number, as it is in other rows.")
+        odd = numbers.index(None)
+        raise UsageError(f"{places[odd]}: the {name} {cells[odd]!r} is not a choice's number, as it is in other rows.")
     return numbers
 
 

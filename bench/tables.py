@@ -13,13 +13,14 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from diffulex.errors import UsageError
-from diffulex.loading.files import lfs_hint
+from diffulex.loading.files import lfs_hint, read_text
 
 from .fields import Fields
 from .files import read_rows
 from .spreadsheets import read_sheet, restore_types
 
 SUFFIXES = (".jsonl", ".json", ".parquet", ".csv", ".tsv")
+_ARCHIVES = (".gz", ".zip", ".zst", ".bz2", ".xz")
 _WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
 
 Row = dict[str, Any]
@@ -99,12 +100,16 @@ def first_failing(attempt: Callable[[int], object], rows: int) -> int:
 
 
 def _is_sheet(path: Path) -> bool:
+    if path.suffix.lower() == ".txt":  # what Excel calls a sheet with tabs
+        return not read_text(path).lstrip().startswith(("{", "["))
     return path.suffix.lower() in (".csv", ".tsv")
 
 
 def _read(path: Path, fields: Fields) -> _Part:
     if path.suffix.lower() in _WORKBOOKS:
         raise UsageError(f"{path} is a workbook. Save its sheet as CSV in UTF-8.")
+    if path.suffix.lower() in _ARCHIVES:
+        raise UsageError(f"{path} is compressed. Unpack it first.")
     if path.is_dir() or path.suffix.lower() in (".parquet", ".arrow"):
         table = _arrow(path)
         return _numbered(table.to_list(), path)._replace(features=table.features)

@@ -8,7 +8,7 @@ import json
 import logging
 import random
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from jinja2 import UndefinedError
 from lm_eval.api.group import Group
 from lm_eval.api.instance import Instance
 from lm_eval.api.task import ConfigurableTask
-from lm_eval.tasks._index import Kind
+from lm_eval.tasks._index import Entry, Kind
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from diffulex.errors import UsageError, warn
@@ -107,20 +107,33 @@ def _load(name: str, options: EvalOptions) -> tuple[dict[str, _Loaded], dict[str
             definition = {key: definition[key] for key in definition if key not in ("tag", "group", "task_list")}
             local = with_local_data(definition, data, columns) if data else LocalData(definition, {})
             return {name: _Loaded(_built(local), local.tables)}, {}
-        tables = {}
-        for member in below if data else ():
-            if member not in index or index[member].kind is Kind.PY_TASK:
-                raise UsageError(
-                    f"eval.dataset_data_files can't stand in for the data of {member}, a group or a class."
-                )
-            if index[member].kind is Kind.TASK:
-                local = with_local_data(load_yaml(index[member].yaml_path), str(data), columns, own_config=True)
-                index[member] = dataclasses.replace(index[member], yaml_path=None, cfg=local.definition)
-                tables[member] = local.tables
+        parts = _redirect(index, below, data, columns) if data else {}
         found = manager.load([name])
+    for member, part in parts.items():
+        if any(
+            found["tasks"][member].config[key] != part.definition.get(key) for key in ("dataset_name", "test_split")
+        ):
+            raise UsageError(f"The group {name} gives {member} other data than its own, which a folder can't replace.")
     if not options.confirm_run_unsafe_code and any(task.config.unsafe_code for task in found["tasks"].values()):
         raise UsageError(f"The group {name} runs generated code, which needs eval.confirm_run_unsafe_code=true.")
-    return {key: _Loaded(task, tables.get(key, {})) for key, task in found["tasks"].items()}, found["groups"]
+    loaded = {key: _Loaded(task, parts[key].tables if parts else {}) for key, task in found["tasks"].items()}
+    return loaded, found["groups"]
+
+
+def _redirect(
+    index: dict[str, Entry], names: Iterable[str], data: str, columns: Mapping[str, str]
+) -> dict[str, LocalData]:
+    """Make the index build each task among `names` on its own config of the local data set."""
+    parts = {}
+    for name in names:
+        if name not in index or index[name].kind is Kind.PY_TASK:
+            raise UsageError(f"eval.dataset_data_files can't stand in for the data of {name}, a group or a class.")
+        if index[name].kind is Kind.TASK:
+            parts[name] = with_local_data(load_yaml(index[name].yaml_path), data, columns, own_config=True)
+            index[name] = dataclasses.replace(index[name], yaml_path=None, cfg=parts[name].definition)
+    if len(sources := {str(part.definition.get("dataset_path")) for part in parts.values()}) > 1:
+        raise UsageError(f"eval.dataset_data_files can't stand in for both {' and '.join(sorted(sources)[:2])}.")
+    return parts
 
 
 def _built(local: LocalData) -> ConfigurableTask:

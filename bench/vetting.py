@@ -95,8 +95,8 @@ def _gaps(task: ConfigurableTask, docs: list[Doc]) -> Iterator[Fault]:
                 break
         else:
             blank = [name for name, value in doc.items() if isinstance(value, str) and not value.strip()]
-            if blank and (name := _empty_question(task, doc, blank)):
-                yield Fault(index, doc, f"the task needs the field {name!r}, which is empty.")
+            if blank and (empty := _empty_question(task, doc, blank)):
+                yield Fault(index, doc, f"the task needs the field {empty!r}, which is empty.")
 
 
 def _is_null(value: Any) -> bool:

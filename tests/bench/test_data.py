@@ -117,6 +117,7 @@ def test_faulty_data_runs_if_allowed_and_resumes(bench):
     words = [f"eval.dataset_data_files={bench.data('data.jsonl', [ROWS[0] | {'answer': 'none'}])}", "eval.max_tokens=2"]
     assert "eval.allow_faulty_data=true" in bench.error(*words)
     assert "line 1: the target 'none'" in summary(bench(*words, "eval.allow_faulty_data=true"))["warnings"][0]
+    assert bench.err.count("line 1: the target 'none'") == 1
     with pytest.warns(DiffulexWarning, match="line 1"):
         load("data.jsonl", resume="folder")
 
@@ -184,6 +185,11 @@ def test_json_as_pandas_writes_it(bench, orient, index):
 def test_csv_as_spreadsheets_save_it(bench, text):
     (bench.folder / "data.csv").write_bytes(text.encode())
     assert docs("data.csv") == ROWS
+
+
+def test_excels_unicode_text(bench):
+    (bench.folder / "data.txt").write_bytes(sheet(ROWS, "\t").encode("utf-16"))
+    assert docs("data.txt") == docs(bench.data("lines.txt", ROWS)) == ROWS
 
 
 def test_cells_stay_text(bench):
@@ -286,6 +292,35 @@ def test_configs_are_neither_guessed_nor_joined(bench, five_shot, card, message)
     assert prompts(folder / "other", "gsm8k") == five_shot
 
 
+def test_a_download_of_one_split_is_enough_under_any_name(bench):
+    folder = download(bench, {"main": "main", "socratic": "socratic"})
+    for file in folder.glob("*/train-*"):
+        file.unlink()
+    assert docs(folder.rename(bench.folder / "my [own] copy")) == ROWS
+
+
+def test_each_task_of_a_group_reads_its_own_config(bench):
+    folder = download(bench, {"main": "main", "socratic": "socratic"})
+    for name in ("main", "socratic"):
+        bench.task(name, [], **PLAIN, dataset_path="own/sums", dataset_name=name)
+    bench.task("foreign", [], **PLAIN, dataset_path="own/other", dataset_name="main")
+
+    def group(tasks):
+        bench.write("tasks/both.yaml", f"group: both\ntask: {tasks}")
+        return {"name": "both", "include_path": "tasks"}
+
+    found = docs(folder, **group("[main, socratic]"))
+    assert found == ROWS + [row | {"answer": "Why? " + row["answer"]} for row in ROWS]
+    assert "both own/other and own/sums" in refusal(folder, **group("[main, foreign]"))
+    assert "gives main other data" in refusal(folder, **group("[{task: main, dataset_name: socratic}]"))
+
+
+def test_versions_of_a_split_are_not_joined(bench):
+    for name in ("test_v1.jsonl", "test_v2.jsonl"):
+        bench.data(f"own/{name}", ROWS)
+    assert "test_v2.jsonl may be the test split" in refusal("own")
+
+
 def test_a_folder_that_save_to_disk_wrote(bench, five_shot):
     splits = {"test": datasets.Dataset.from_list(ROWS), "train": datasets.Dataset.from_list(TRAIN)}
     datasets.DatasetDict(splits).save_to_disk("both")
@@ -299,6 +334,7 @@ def test_a_folder_that_save_to_disk_wrote(bench, five_shot):
 
 def test_what_is_no_data_is_named(bench):
     assert "git lfs pull" in refusal(bench.write("data.parquet", "version https://git-lfs.github.com/spec/v1\n"))
+    assert "Unpack it" in refusal(bench.write("data.jsonl.gz", "x"))
     assert "Save its sheet as CSV" in refusal(bench.write("data.xlsx", "PK"))
     assert "has no test.jsonl" in refusal(bench.data("only/train.jsonl", ROWS).parent)
     assert "has no test.jsonl" in refusal(bench.write("empty/.keep", "").parent)

@@ -88,3 +88,10 @@ def test_choices_get_real_loglikelihoods():
 def test_bad_model_args_are_refused(args, message):
     with pytest.raises(UsageError, match=message):
         create(args)
+
+
+def test_think_end_token_is_a_model_argument():
+    request = Instance("generate_until", {}, ("How many?", {"until": [], "max_gen_toks": 16}), 0)
+    (whole,) = create(ARGS).generate_until([request])
+    end = next(letter for letter in whole if letter.isalpha())
+    assert create(f"{ARGS},think_end_token={end}").generate_until([request]) == [whole.rpartition(end)[2].lstrip()]
