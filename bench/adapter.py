@@ -11,8 +11,8 @@ from tqdm.auto import tqdm
 from diffulex import Diffulex, UsageError
 from diffulex.outputs import Output
 
-from .queries import Query, Translator, describe
-from .settings import EvalOptions
+from .config.settings import EvalOptions
+from .tasks.queries import Query, Translator, describe
 
 
 class DiffulexLM(LM):

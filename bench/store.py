@@ -16,8 +16,7 @@ from filelock import FileLock, Timeout
 
 from diffulex.errors import UsageError
 
-from .settings import FORMAT
-
+FORMAT = 1
 CONFIG, RUN, SAMPLES, TRACES, SUMMARY = "config.yaml", "run.json", "samples.jsonl", "traces.jsonl", "summary.json"
 SWEEP = "sweep.json"
 _NUMBERS = ("index", "score", "elapsed", "samples", "errors", "accuracy", "tpf", "tokens_per_second")

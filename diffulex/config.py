@@ -9,7 +9,7 @@ from typing import Any
 from diffulex import registry
 from diffulex.compat import names as original_names
 from diffulex.devices import choose_device
-from diffulex.engine_options import EngineOptions
+from diffulex.engine_options import EngineOptions, WeightOptions
 from diffulex.errors import UsageError, unknown, warn
 from diffulex.loading import inspect_model
 from diffulex.models.info import ModelInfo
@@ -17,17 +17,6 @@ from diffulex.options import options_of
 from diffulex.strategy import Strategy
 
 DEFAULT_MAX_MODEL_LEN = 4096
-
-# On the same files, a change in any other option leaves the loaded weights as they are.
-_WEIGHT_OPTIONS = (
-    "pre_merge_lora",
-    "device",
-    "dtype",
-    "kernels",
-    "tensor_parallel_size",
-    "data_parallel_size",
-    "ray_address",
-)
 
 
 @dataclass(frozen=True)
@@ -82,7 +71,7 @@ class Config:
     def shares_weights_with(self, other: "Config") -> bool:
         mine, theirs = vars(self.options), vars(other.options)
         same_files = all(vars(self.model)[n] == vars(other.model)[n] for n in ("location", "architecture", "adapter"))
-        return same_files and all(mine[name] == theirs[name] for name in _WEIGHT_OPTIONS)
+        return same_files and all(mine[name] == theirs[name] for name in options_of(WeightOptions))
 
     def settings(self) -> dict[str, tuple[Any, str]]:
         """Each effective option with its origin: "given", "default", or what it was worked out from."""

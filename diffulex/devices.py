@@ -1,9 +1,11 @@
 """Which device to run on, and why a GPU that is there can't be used."""
 
 import os
+import platform
 import shutil
 import subprocess
 import warnings
+from pathlib import Path
 
 import torch
 
@@ -39,6 +41,12 @@ def choose_device(asked: str | None, local: bool) -> str:
             advice = "" if usable else _idle_gpu("")
             raise UsageError(f"device is {asked}, but PyTorch finds {count} CUDA devices. {advice}".strip())
     return asked
+
+
+def cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    names = (line for line in (info.read_text() if info.exists() else "").splitlines() if line.startswith("model name"))
+    return next(names, f":{platform.machine()}").partition(":")[2].strip()
 
 
 def _idle_gpu(complaint: str) -> str:

@@ -12,17 +12,29 @@ MAX_BLOCK_SIZE = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
-class EngineOptions(Checked):
-    """What the user asked for. None means: work it out from the checkpoint and the machine."""
+class WeightOptions(Checked):
+    """Which weights are held, where and how. A change in any other option leaves them loaded."""
 
     model_name: str | None = option(None, "Model family, if it is not to be detected from config.json.")
     revision: str | None = option(None, "Branch, tag or commit of a model on the Hub.")
-    tokenizer_path: str | None = option(None, "Hub id or folder of the tokenizer, if not the adapter's or the model's.")
-    mask_token_id: int | None = option(None, "Id of the mask token. Wins over the checkpoint and tokenizer.", low=0)
     lora_path: str | None = option(None, "Hub id or folder of a PEFT LoRA adapter.")
     pre_merge_lora: bool = option(False, "Add the adapter into the weights when loading. Changes rounding only.")
     device: str | None = option(None, "cpu, cuda, cuda:N or mps. By default cuda if there is one.")
     dtype: DType | None = option(None, "By default float32 on a CPU, and the checkpoint's on a GPU.")
+    kernels: Literal["torch", "triton", "c"] | None = option(
+        None, "By default triton on CUDA, else c if it can run, else torch."
+    )
+    tensor_parallel_size: int = option(1, "Devices that share one copy of the model.", low=1)
+    data_parallel_size: int = option(1, "Copies of the model. Needs the `ray` extra.", low=1)
+    ray_address: str | None = option(None, "Ray cluster to join. By default a local Ray is started.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions(WeightOptions):
+    """What the user asked for. None means: work it out from the checkpoint and the machine."""
+
+    tokenizer_path: str | None = option(None, "Hub id or folder of the tokenizer, if not the adapter's or the model's.")
+    mask_token_id: int | None = option(None, "Id of the mask token. Wins over the checkpoint and tokenizer.", low=0)
     max_model_len: int | None = option(None, "Most tokens of prompt plus output. By default up to 4096.", low=2)
     max_num_reqs: int = option(128, "Most requests that run at once.", low=1)
     max_num_batched_tokens: int = option(4096, "Most positions in one forward.", low=1)
@@ -31,9 +43,3 @@ class EngineOptions(Checked):
     gpu_memory_utilization: float = option(0.9, "Share of GPU memory that the engine may fill.", low=0.01, high=1)
     enable_prefix_caching: bool = option(True, "Share the K/V of equal prefixes between requests.")
     enforce_eager: bool = option(False, "Turn CUDA graphs off.")
-    kernels: Literal["torch", "triton", "c"] | None = option(
-        None, "By default triton on CUDA, else c if it can run, else torch."
-    )
-    tensor_parallel_size: int = option(1, "Devices that share one copy of the model.", low=1)
-    data_parallel_size: int = option(1, "Copies of the model. Needs the `ray` extra.", low=1)
-    ray_address: str | None = option(None, "Ray cluster to join. By default a local Ray is started.")

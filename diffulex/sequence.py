@@ -7,13 +7,12 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from diffulex.errors import StrategyError
+from diffulex.facts import ModelFacts
 from diffulex.params import SamplingParams
 from diffulex.strategy import Prediction
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from diffulex.models.info import ModelInfo
 
 
 class Write(NamedTuple):
@@ -41,7 +40,7 @@ class Sequence:
     """The model's input embeddings of some ids. The engine that runs the request sets it."""
 
     def __init__(
-        self, prompt: list[int], params: SamplingParams, model: "ModelInfo", limit: int, mask_id: int | None
+        self, prompt: list[int], params: SamplingParams, model: ModelFacts, limit: int, mask_id: int | None
     ) -> None:
         self.tokens = list(prompt)
         """Read it freely, but change it only through `write`."""

@@ -7,9 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diffulex.engine.batch import upload
-from diffulex.engine.runner import Runner
-from diffulex.engine.sampler import Draw
+from diffulex.sampling import Draw, Head
 
 from .drawing import draw_tokens, filter_logits
 
@@ -58,13 +56,13 @@ PLAIN = Kind()
 class Reducer:
     """Reduces the rows of some draws of one kind, any slice at a time."""
 
-    def __init__(self, kind: Kind, draws: Sequence[Draw], runner: Runner, num_tokens: int) -> None:
-        self.kind, self._runner, self._num_tokens = kind, runner, num_tokens
+    def __init__(self, kind: Kind, draws: Sequence[Draw], head: Head, num_tokens: int) -> None:
+        self.kind, self._head, self._num_tokens = kind, head, num_tokens
         counts = [len(draw.positions) for draw in draws]
         self.size = sum(counts)
 
         def on_device(values: object, dtype: type, repeats: list[int] | int = counts) -> Tensor:
-            return upload(torch.from_numpy(np.repeat(np.array(values, dtype), repeats)), runner.device)
+            return head.upload(torch.from_numpy(np.repeat(np.array(values, dtype), repeats)))
 
         self._banned = on_device([-1 if draw.banned is None else draw.banned for draw in draws], np.int64)
         if kind.sampled:
@@ -83,7 +81,7 @@ class Reducer:
         """`logits` holds those rows, and is used up."""
         columns = {} if self.kind == PLAIN else self._from_distribution(logits, rows)
         # Even when more is wanted, greedy values come from the one fused op, so that tracing cannot move a token.
-        argmax, confidence = self._runner.ops.argmax_confidence(logits, self._num_tokens, self._banned[rows])
+        argmax, confidence = self._head.argmax_confidence(logits, self._num_tokens, self._banned[rows])
         if "confidence" in columns:
             confidence = torch.where(confidence.isnan(), confidence, columns["confidence"])
         if self.kind.argmax:
@@ -117,7 +115,7 @@ class Reducer:
             columns["top_probs"] = probs.gather(-1, columns["top_ids"])
         if kind.embedding:
             padded = torch.nn.functional.pad(probs, (0, logits.shape[1] - self._num_tokens))
-            columns["embedding"] = self._runner.expected_embedding(padded)
+            columns["embedding"] = self._head.expected_embedding(padded)
         return columns
 
 

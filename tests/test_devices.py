@@ -12,10 +12,10 @@ from diffulex import Diffulex, DiffulexWarning, UsageError
 from diffulex.config import resolve_config
 from diffulex.engine import fit
 from diffulex.kernels import select_ops
-from gemma_oracle import build_gemma
-from model_support import CHECKPOINTS, copy_of, edit_json, inspect
-from model_support import load as load_model
 from support import checkpoint, load
+from support.gemma_oracle import build_gemma
+from support.models import CHECKPOINTS, copy_of, edit_json, inspect
+from support.models import load as load_model
 
 pytestmark = pytest.mark.filterwarnings("error::diffulex.errors.DiffulexWarning")
 

@@ -11,20 +11,90 @@ from support import ROOT, checkpoint
 
 SIDE_FOLDERS = ("strategies", "samplers", "configs", "bench")
 
+# From the bottom up. A module may import its own folder and the layers below it, but not its neighbours in a layer.
+CONTRACT = "errors options engine_options params facts strategy sequence outputs sampling"
+LAYERS = [
+    CONTRACT,
+    "terminal own_modules turns prompts chat_audit devices profiler configs",
+    "mishaps strategy_files chat",
+    "registry",
+    "kernels samplers",
+    "models strategies",
+    "loading",
+    "config",
+    "engine",
+    "parallel",
+    "api",
+    "trace",
+    "server bench check",
+    "compat",
+    "cli",
+]
+BENCH_LAYERS = ["store", "config", "tasks", "adapter", "analysis", "runs speed demo load"]
+ONLY = {"strategies": [*CONTRACT.split(), "samplers"], "samplers": CONTRACT.split()}
+ENTRY_POINTS = {
+    "__main__",
+    "server.launch",
+    "bench.load",
+    "compat.diffulex_bench.main",
+    "compat.diffulex_bench.lm_eval_model",
+}
+"""The few lines behind `python -m`, which call the command line."""
+NEED_COMPAT = {
+    ("outputs", "compat.results"),
+    ("config", "compat.names"),
+    ("compat.server_flags", "cli.flags"),
+    ("server.app", "compat.server_routes"),
+    ("server.guard", "compat.server_shapes"),
+    ("server.schema", "compat.server_routes"),
+    ("bench.config", "compat.configs"),
+    ("bench.runs.execute", "compat.result_files"),
+    ("bench.tasks.catalog", "compat"),
+}
+"""Released members, routes and configs that take the original Diffulex's names."""
 
-def imported(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from ("." * node.level + f"{node.module}.{alias.name}" for alias in node.names)
+
+def sources():
+    """Each module's name below `diffulex`, with its file."""
+    for folder in ("diffulex", *SIDE_FOLDERS):
+        for path in (ROOT / folder).rglob("*.py"):
+            parts = path.relative_to(ROOT).with_suffix("").parts[folder == "diffulex" :]
+            yield ".".join(parts).removesuffix("__init__").removesuffix("."), path
 
 
-def test_only_the_command_line_and_compat_import_the_side_folders():
-    core = [path for path in (ROOT / "diffulex").rglob("*.py") if not {"cli", "compat"} & set(path.parts[-4:])]
-    forbidden = (*(f"diffulex.{folder}" for folder in SIDE_FOLDERS), ".")
-    assert len(core) > 50
-    assert [(path, name) for path in core for name in imported(path) if name.startswith(forbidden)] == []
+def imports():
+    """Pairs of our own modules, wherever the import stands: also in a function, or only for a type."""
+    modules = dict(sources())
+    for module, path in modules.items():
+        package = module.split(".")[: None if path.stem == "__init__" else -1]
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                start = ["diffulex", *package[: len(package) - node.level + 1]] if node.level else []
+                names = [".".join(filter(None, [*start, node.module, alias.name])) for alias in node.names]
+            else:
+                names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+            for name in (name.removeprefix("diffulex.") for name in names if name.startswith("diffulex.")):
+                name = "api" if name == "Diffulex" else name
+                if module and (target := name if name in modules else name.rpartition(".")[0]):
+                    yield module, target
+
+
+def points_down(module, target, layers):
+    own, other = module.partition(".")[0], target.partition(".")[0]
+    if own == other == "bench" and "." in module and "." in target:
+        return points_down(module.removeprefix("bench."), target.removeprefix("bench."), BENCH_LAYERS)
+    if own == other or {own, other} <= set(CONTRACT.split()):
+        return True
+    height = {name: index for index, layer in enumerate(layers) for name in layer.split()}
+    return height[other] < height[own] and other in ONLY.get(own, [other])
+
+
+def test_imports_point_down():
+    pairs = {
+        (module, target) for module, target in imports() if not (module in ENTRY_POINTS and target.startswith("cli"))
+    }
+    assert len(pairs) > 300
+    assert {pair for pair in pairs if not points_down(*pair, LAYERS)} == NEED_COMPAT
 
 
 def test_no_strategy_or_family_is_named_in_the_engine_or_a_kernel():

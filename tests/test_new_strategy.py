@@ -8,8 +8,8 @@ import pytest
 
 from diffulex import Diffulex, SamplingParams
 from diffulex.cli import main
-from server_support import Server
 from support import ROOT
+from support.server import Server
 
 FILE = ROOT / "examples" / "entropy_bounded.py"
 NAME = f"{FILE}:EntropyBounded"

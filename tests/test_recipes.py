@@ -11,13 +11,13 @@ import torch
 import yaml
 from safetensors.torch import load_file, save_file
 
-from bench_support import DEMO_DATA, Bench, samples, summary
 from diffulex import Diffulex, SamplingParams
 from diffulex.server import process
 from diffulex.terminal import INERT, printable
-from gemma_oracle import build_gemma
-from server_support import Server
 from support import MASK, ROOT, adapter, checkpoint
+from support.bench import DEMO_DATA, Bench, samples, summary
+from support.gemma_oracle import build_gemma
+from support.server import Server
 
 PAGES = sorted(path for path in (ROOT / "docs" / "cookbook" / "models").glob("*.md") if path.stem != "README")
 RECIPES = {path.stem for path in (ROOT / "configs").glob("*.yaml")} - {"demo"}

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from diffulex.config import resolve_config
-from diffulex.engine.batch import Batch
 from diffulex.engine.engine import Engine
 from diffulex.engine.intake import Intake
 from diffulex.engine.runner import Runner
+from diffulex.kernels.batch import Batch
 from diffulex.loading import load_tokenizer
 
 from .works import Work

@@ -3,10 +3,10 @@
 import torch
 import transformers
 
+from diffulex.devices import cpu_name
 from diffulex.engine.runner import DTYPES
 from diffulex.kernels import select_ops
 
-from ..provenance import cpu_name
 from .memory import MEMORY_WORK
 from .run import MemoryUse, Race
 from .works import ENGINE, FLOOR, Work

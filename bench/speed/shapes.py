@@ -14,7 +14,7 @@ from torch import Tensor
 
 from diffulex.kernels import select_ops
 from diffulex.loading import build_model
-from diffulex.models.config import Config
+from diffulex.models.config_file import ConfigFile
 from diffulex.models.families import detect_family
 from diffulex.models.source import Index
 
@@ -36,7 +36,7 @@ class Shape:
 
     def tensors(self) -> dict[str, tuple[int, ...]]:
         """The name and size of each tensor in a checkpoint."""
-        config, listing = Config(dict(self.config)), _Listing()
+        config, listing = ConfigFile(dict(self.config)), _Listing()
         architecture = detect_family(config).architecture(config)
         build_model(
             architecture, listing, ops=select_ops("cpu", "torch"), device=torch.device("meta"), dtype=torch.float32

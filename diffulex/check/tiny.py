@@ -12,7 +12,7 @@ from torch import Tensor
 
 from diffulex.kernels import select_ops
 from diffulex.loading import build_model
-from diffulex.models.config import Config
+from diffulex.models.config_file import ConfigFile
 from diffulex.models.families import detect_family
 from diffulex.models.source import Index
 
@@ -67,7 +67,7 @@ class _RandomTensors:
 
 def write_checkpoint(kind: str, folder: Path) -> None:
     folder.mkdir(parents=True)
-    config, source, cpu = Config(CONFIGS[kind]), _RandomTensors(), torch.device("cpu")
+    config, source, cpu = ConfigFile(CONFIGS[kind]), _RandomTensors(), torch.device("cpu")
     architecture = detect_family(config).architecture(config)
     build_model(architecture, source, ops=select_ops(cpu, "torch"), device=cpu, dtype=torch.float32)
     save_file(source.tensors, folder / "model.safetensors")

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from diffulex.bench.settings import EvalOptions
+from diffulex.bench.config.settings import EvalOptions
 from diffulex.cli import flags
 from diffulex.compat.bench_flags import add_original_flags
 from diffulex.errors import UsageError, unknown
@@ -19,7 +19,7 @@ def main(argv: list[str]) -> int:
     if mistyped := [word.partition("=")[0] for word in words if word.startswith("-")]:
         raise unknown("flag", mistyped[0], parser._option_string_actions)
     if args.explain is not None:
-        from diffulex.bench.explain import explain
+        from diffulex.bench.analysis.explain import explain
 
         print(printable(explain(args.explain.expanduser(), args.sample or 0)))
         return 0
@@ -29,7 +29,7 @@ def main(argv: list[str]) -> int:
 
     flagged = {key: _value(key, value) for key, value in vars(args).items() if key.startswith(("engine.", "eval."))}
     points = load_points(args.config, words, args.multirun, flagged)
-    from diffulex.bench.session import run  # only now, so that a mistake in the config doesn't wait for lm-eval
+    from diffulex.bench.runs.session import run  # only now, so that a mistake in the config doesn't wait for lm-eval
 
     return run(points, dry_run=args.dry_run)
 

@@ -4,7 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from diffulex.bench.compare import compare, print_comparison
+from diffulex.bench.analysis.compare import compare, print_comparison
 from diffulex.terminal import printable
 
 

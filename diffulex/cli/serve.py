@@ -27,8 +27,8 @@ def main(argv: list[str], as_module: bool = False) -> int:
 def _serve(argv: list[str], as_module: bool) -> int:
     from diffulex.api import Diffulex
     from diffulex.compat.server_flags import add_original_flags, with_original_flags
+    from diffulex.profiler import Profiler, ProfilerOptions
     from diffulex.server.process import serve
-    from diffulex.server.profiler import Profiler, ProfilerOptions
 
     parser = argparse.ArgumentParser(
         prog="diffulex serve", description="Start an OpenAI-compatible server, with a playground.", allow_abbrev=False

@@ -5,7 +5,7 @@ from typing import Any
 
 from diffulex.compat import names
 from diffulex.options import options_of
-from diffulex.server.profiler import ProfilerOptions
+from diffulex.profiler import ProfilerOptions
 
 _WITH_VALUE = (
     *("sampling_mode", "remask_threshold", "token_merge_mode", "token_merge_weight", "log_file", "log_level"),

@@ -6,12 +6,12 @@ from typing import Any
 
 import yaml
 
-from diffulex.bench.settings import COMMAND_LINE, BenchConfig, EvalOptions, located
+from diffulex.bench.config.settings import COMMAND_LINE, BenchConfig, EvalOptions, located
 from diffulex.compat import names
 from diffulex.compat.options import ORIGINAL_DEFAULT, Translation, flattened, report_ignored
 from diffulex.errors import UsageError, unknown, warn
 from diffulex.options import options_of
-from diffulex.server.profiler import ProfilerOptions
+from diffulex.profiler import ProfilerOptions
 
 _SECTIONS = ("engine", "eval")
 _EVAL_IGNORED = ("dataset_split", "use_tqdm")

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from typing import Any
 
-from diffulex.bench.derived import UNPARSED
+from diffulex.bench.tasks.derived import UNPARSED
 
 Doc = Mapping[str, Any]
 

@@ -10,8 +10,8 @@ import torch
 
 from diffulex.api import Diffulex
 from diffulex.bench.adapter import DiffulexLM
-from diffulex.bench.queries import Query
-from diffulex.bench.settings import EvalOptions
+from diffulex.bench.config.settings import EvalOptions
+from diffulex.bench.tasks.queries import Query
 from diffulex.compat.configs import eval_options
 from diffulex.compat.options import Translation, flattened, report_ignored
 from diffulex.compat.result_files import Response, write_responses

@@ -9,7 +9,7 @@ from statistics import stdev
 from typing import NamedTuple
 
 from diffulex.bench import store
-from diffulex.bench.settings import FORMAT
+from diffulex.bench.config.settings import FORMAT
 from diffulex.bench.store import Record
 from diffulex.compat.results import mean_ratio, ratio
 

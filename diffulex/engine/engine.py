@@ -15,10 +15,10 @@ from diffulex.engine.intake import Job
 from diffulex.engine.memory import allocate_pool
 from diffulex.engine.request import Piece, Request
 from diffulex.engine.runner import Runner
-from diffulex.engine.sampler import Sampler
 from diffulex.engine.scheduler import Scheduler
 from diffulex.kernels.pool import page_bytes
 from diffulex.outputs import Output, Stats
+from diffulex.sampling import Sampler
 from diffulex.strategy import Prediction
 
 

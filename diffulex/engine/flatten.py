@@ -5,9 +5,9 @@ from array import array
 import numpy as np
 import torch
 
-from diffulex.engine.batch import Batch
 from diffulex.engine.request import Piece
 from diffulex.engine.runner import Runner
+from diffulex.kernels.batch import Batch
 
 
 def flatten(pieces: list[Piece], page_size: int, scratch_page: int, shift: int, runner: Runner) -> Batch:

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from diffulex.engine.batch import Batch
 from diffulex.kernels import Pool
+from diffulex.kernels.batch import Batch
 
 BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1024)
 """A larger forward runs long enough to hide the cost of its launches."""
@@ -37,33 +37,6 @@ def cuda_recorder() -> Recorder:
         return graph.replay
 
     return record
-
-
-def pad(batch: Batch, rows: int, requests: int, width: int, scratch_page: int) -> Batch:
-    """The batch with `rows` rows, as many wanted rows, and bounds for `requests` requests.
-
-    The new rows form one more request, which lives on the scratch page. The page table stops after that request:
-    later ones have no rows, so their pages are never looked up.
-    """
-
-    def grown(tensor: Tensor, size: int, filler: int) -> Tensor:
-        return torch.nn.functional.pad(tensor, (0, size - len(tensor)), value=filler)
-
-    table = batch.page_table[:, :width]
-    is_soft = torch.zeros(0, dtype=torch.bool) if batch.is_soft is None else batch.is_soft.cpu()
-    return Batch(
-        ids=grown(batch.ids, rows, 0),
-        positions=grown(batch.positions, rows, 0),
-        slots=grown(batch.slots, rows, scratch_page * batch.page_size),
-        see=grown(batch.see, rows, 1),
-        anchors=grown(batch.anchors, rows, 0),
-        starts=grown(batch.starts, requests + 1, rows),
-        page_table=torch.nn.functional.pad(table, (0, width - table.shape[1], 0, 1), value=scratch_page),
-        rows=grown(batch.rows, rows, 0),
-        page_size=batch.page_size,
-        max_keys=width * batch.page_size,
-        is_soft=grown(is_soft, rows, False),
-    )
 
 
 @dataclass(frozen=True)
@@ -104,7 +77,7 @@ class Graphs:
         graph = self._graphs[size]
         if len(batch.page_table) >= graph.requests:
             return None
-        packed = pad(batch, size, graph.requests, self._width, self._pool.num_pages).packed(graph.inputs.is_cuda)
+        packed = batch.padded(size, graph.requests, self._width, self._pool.num_pages).packed(graph.inputs.is_cuda)
         graph.inputs[: len(packed)].copy_(packed, non_blocking=True)
         if batch.soft is not None:
             self._soft[: len(batch.soft)].copy_(batch.soft)
@@ -116,20 +89,9 @@ class Graphs:
         self._sizes, self._graphs = (), {}
 
     def _record(self, forward: Callable[[Batch], Tensor], record: Recorder, size: int, requests: int) -> _Graph:
-        none = torch.zeros(0, dtype=torch.int64)
-        empty = Batch(
-            ids=none,
-            positions=none,
-            slots=none,
-            see=none,
-            anchors=none,
-            starts=none.new_zeros(requests),
-            page_table=none.new_zeros(requests - 1, 0),
-            rows=none,
-            page_size=self._pool.page_size,
-            max_keys=0,
+        layout = Batch.empty(requests - 1, self._pool.page_size).padded(
+            size, requests, self._width, self._pool.num_pages
         )
-        layout = pad(empty, size, requests, self._width, self._pool.num_pages)
         inputs, soft, hidden = layout.packed().to(self._pool.device), self._soft[:size], self._hidden[:size]
 
         def run() -> None:

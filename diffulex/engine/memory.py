@@ -2,13 +2,13 @@
 
 import torch
 
-from diffulex.engine.batch import Batch
 from diffulex.engine.graphs import BUCKETS
 from diffulex.engine.runner import Runner
-from diffulex.engine.sampler import Sampler
 from diffulex.engine_options import MAX_BLOCK_SIZE, EngineOptions
 from diffulex.errors import UsageError
+from diffulex.kernels.batch import Batch
 from diffulex.kernels.pool import page_bytes
+from diffulex.sampling import Sampler
 
 _CPU_SHARE = 0.25
 """Of the available memory. The machine has other work, and pages cost nothing until they are used."""

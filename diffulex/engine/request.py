@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from diffulex.engine.contract import checked_span
 from diffulex.engine.intake import Job
 from diffulex.engine.pages import PrefixKeys
-from diffulex.engine.sampler import Draw
 from diffulex.engine.stopping import Decode, Stopper
 from diffulex.errors import StrategyError
 from diffulex.outputs import FinishReason
+from diffulex.sampling import Draw
 from diffulex.strategy import Forward, Prediction
 
 logger = logging.getLogger("diffulex")

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from diffulex.config import Config
-from diffulex.engine.batch import Batch, upload
 from diffulex.engine.fit import available_ram
 from diffulex.engine.graphs import Graphs, Recorder, cuda_recorder
 from diffulex.engine_options import MAX_BLOCK_SIZE
 from diffulex.kernels import Experts, Model, Pool, select_ops
+from diffulex.kernels.batch import Batch, upload
 from diffulex.kernels.selfcheck import Comparison, Heads, Mixture
 from diffulex.loading import load_model
 from diffulex.models.shard import WHOLE, Shard
@@ -88,9 +88,15 @@ class Runner:
         with self._running():
             return self.model.logits(hidden)
 
+    def argmax_confidence(self, logits: Tensor, num_tokens: int, banned: Tensor) -> tuple[Tensor, Tensor]:
+        return self.ops.argmax_confidence(logits, num_tokens, banned)
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        return upload(tensor, self.device)
+
     def embed(self, ids: Tensor) -> Tensor:
         with self._running():
-            return self.model.embed(upload(ids, self.device))
+            return self.model.embed(self.upload(ids))
 
     def expected_embedding(self, probs: Tensor) -> Tensor:
         with self._running():

@@ -1,20 +1,16 @@
 """Each op in PyTorch, and beside that in Triton for a GPU and in C for a CPU."""
 
-import importlib.util
-from typing import Literal
-
-import torch
-
-from diffulex.errors import UsageError, warn
+from diffulex.kernels.batch import Batch
 from diffulex.kernels.linear import Activation, Experts, Linear
 from diffulex.kernels.ops import Attention, HeadNorms, Model, Ops, Rotation
 from diffulex.kernels.pool import AttentionShape, Pool
-from diffulex.kernels.torch_ops import TorchOps
+from diffulex.kernels.selection import select_ops
 
 __all__ = [
     "Activation",
     "Attention",
     "AttentionShape",
+    "Batch",
     "Experts",
     "HeadNorms",
     "Linear",
@@ -24,42 +20,3 @@ __all__ = [
     "Rotation",
     "select_ops",
 ]
-
-
-def select_ops(
-    device: torch.device | str,
-    kernels: Literal["torch", "triton", "c"] | None = None,
-    dtype: torch.dtype = torch.float32,
-) -> Ops:
-    """Triton on CUDA, C on a CPU that can run it, and PyTorch elsewhere, unless `kernels` says otherwise."""
-    on_cuda = torch.device(device).type == "cuda"
-    if kernels == "triton" or (kernels is None and on_cuda):
-        return _triton_ops(on_cuda)
-    if kernels == "torch":
-        return TorchOps()
-
-    from diffulex.kernels.cpu import library, native_ops
-
-    lacking = "a CPU in float32" if torch.device(device).type != "cpu" or dtype != torch.float32 else library.why_not()
-    if kernels == "c":
-        if lacking:
-            raise UsageError(f"kernels='c' needs {lacking}.")
-        return native_ops()
-    try:
-        return TorchOps() if lacking else native_ops()
-    except UsageError as error:
-        warn(f"Using the slower kernels='torch'. {error}")
-        return TorchOps()
-
-
-def _triton_ops(on_cuda: bool) -> Ops:
-    if importlib.util.find_spec("triton") is None:
-        raise UsageError("Triton is not installed. Install it, or set kernels='torch', which is slower on a GPU.")
-
-    import triton
-
-    from diffulex.kernels.gpu import TritonOps
-
-    if not on_cuda and not triton.knobs.runtime.interpret:
-        raise UsageError("kernels='triton' needs a CUDA device, or TRITON_INTERPRET=1 for Triton's slow interpreter.")
-    return TritonOps()

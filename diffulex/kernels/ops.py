@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from diffulex.engine.batch import Batch
+from diffulex.kernels.batch import Batch
 from diffulex.kernels.linear import Activation, Experts
 from diffulex.kernels.pool import AttentionShape, Pool
 

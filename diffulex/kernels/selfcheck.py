@@ -10,11 +10,11 @@ from typing import NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from diffulex.engine.batch import Batch
+from diffulex.kernels.batch import Batch
 from diffulex.kernels.linear import Activation, Experts, Linear
 from diffulex.kernels.ops import HeadNorms, Ops
 from diffulex.kernels.pool import AttentionShape, Pool
-from diffulex.kernels.torch_ops import TorchOps
+from diffulex.kernels.torch import TorchOps
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 """A kernel's result may differ from its twin's by this times 1 + |twin|, on inputs of unit scale."""

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from diffulex.errors import UsageError
-from diffulex.models.config import Config
+from diffulex.models.config_file import ConfigFile
 
 
 def read_text(path: Path) -> str:
@@ -33,8 +33,8 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def read_config(path: Path, *, optional: bool = False) -> Config:
-    return Config({} if optional and not path.exists() else read_json(path), str(path))
+def read_config(path: Path, *, optional: bool = False) -> ConfigFile:
+    return ConfigFile({} if optional and not path.exists() else read_json(path), str(path))
 
 
 def lfs_hint(start_of_file: str) -> str:

@@ -11,7 +11,7 @@ from diffulex.loading.files import read_config
 from diffulex.loading.hub import locate, short_name
 from diffulex.loading.special_tokens import resolve_mask, resolve_stops
 from diffulex.loading.tokenizer import TOKENIZER_FILES, read_tokenizer
-from diffulex.models.config import Config
+from diffulex.models.config_file import ConfigFile
 from diffulex.models.config_keys import check_unread
 from diffulex.models.families import detect_family, family_named
 from diffulex.models.family import Family
@@ -119,7 +119,7 @@ def _require(location: Location, file: str, kind: str) -> None:
         raise UsageError(f"{location.name} is not {kind}: it has no {file}.{hint}")
 
 
-def _model_config(location: Location) -> Config:
+def _model_config(location: Location) -> ConfigFile:
     _require(location, "config.json", "a checkpoint")
     config = read_config(location.folder / "config.json")
     if "quantization_config" in config:
@@ -136,7 +136,7 @@ def _trained_strategies(family: Family, adapter: AdapterInfo | None) -> tuple[st
     return mentioned or family.strategies + family.adapter_strategies
 
 
-def _check_base(adapter: AdapterInfo, model: Location, config: Config) -> None:
+def _check_base(adapter: AdapterInfo, model: Location, config: ConfigFile) -> None:
     def letters(name: str) -> str:
         return re.sub(r"[\W_]", "", short_name(name))
 

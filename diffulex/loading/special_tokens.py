@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from diffulex.errors import UsageError, warn
-from diffulex.models.config import Config
+from diffulex.models.config_file import ConfigFile
 from diffulex.models.family import Family
 
 if TYPE_CHECKING:
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def resolve_mask(
-    explicit: int | None, config: Config, tokenizer: "PreTrainedTokenizerFast", family: Family, vocab_size: int
+    explicit: int | None, config: ConfigFile, tokenizer: "PreTrainedTokenizerFast", family: Family, vocab_size: int
 ) -> tuple[int | None, str]:
     """The mask id, and where it came from. None if no source has one."""
     spellings = [token for token in (tokenizer.mask_token, family.mask_token) if token]
@@ -35,7 +35,7 @@ def resolve_mask(
 
 
 def resolve_stops(
-    config: Config, generation: Config, tokenizer: "PreTrainedTokenizerFast", family: Family
+    config: ConfigFile, generation: ConfigFile, tokenizer: "PreTrainedTokenizerFast", family: Family
 ) -> frozenset[int]:
     """Every id that any source calls an end, since a chat model's end of turn is often in only one."""
     files = (config, config.section("text_config"), generation)

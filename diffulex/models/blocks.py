@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from diffulex.kernels import Attention, AttentionShape, HeadNorms, Ops, Rotation
 from diffulex.models.architecture import Architecture, AttentionSpec
-from diffulex.models.weights import Piece, Weights
+from diffulex.models.weights import Submatrix, Weights
 
 GATED = ("gate_proj", "up_proj", "down_proj")
 
@@ -81,12 +81,12 @@ class SelfAttention(nn.Module):
             scale=spec.scale,
             window=spec.window,
         )
-        self.qkv_proj = weights.linear(*_qkv_pieces(build, spec, prefix), bias=spec.qkv_bias)
+        self.qkv_proj = weights.linear(*_qkv_parts(build, spec, prefix), bias=spec.qkv_bias)
         q_norm, k_norm = f"{prefix}.{names.q_norm}.weight", f"{prefix}.{names.k_norm}.weight"
         normed = q_norm in weights if spec.qk_norm is None else spec.qk_norm
         self.q_norm = weights.vector(q_norm, spec.head_dim) if normed else None
         self.k_norm = weights.vector(k_norm, spec.head_dim) if normed else None
-        out = Piece(
+        out = Submatrix(
             f"{prefix}.{names.attention_out}",
             (architecture.hidden_size, spec.heads * spec.head_dim),
             kept_columns=_channels(heads, spec.head_dim),
@@ -106,28 +106,30 @@ def _channels(heads: slice, head_dim: int, offset: int = 0) -> slice:
     return slice(offset + heads.start * head_dim, offset + heads.stop * head_dim)
 
 
-def _qkv_pieces(build: Build, spec: AttentionSpec, prefix: str) -> list[Piece]:
+def _qkv_parts(build: Build, spec: AttentionSpec, prefix: str) -> list[Submatrix]:
     shard, hidden, names = build.weights.shard, build.architecture.hidden_size, build.architecture.names.qkv
     counts = [spec.heads, spec.kv_heads] if spec.values_from_keys else [spec.heads, spec.kv_heads, spec.kv_heads]
-    pieces = []
+    parts = []
     for part, count in enumerate(counts):
         if isinstance(names, str):
             name, total, before = names, sum(counts), sum(counts[:part])
         else:
             name, total, before = names[part], count, 0
         rows = _channels(shard.heads(count), spec.head_dim, before * spec.head_dim)
-        pieces.append(Piece(f"{prefix}.{name}", (total * spec.head_dim, hidden), rows))
-    return pieces
+        parts.append(Submatrix(f"{prefix}.{name}", (total * spec.head_dim, hidden), rows))
+    return parts
 
 
-def gated_pieces(build: Build, prefix: str, names: tuple[str, str, str], width: int) -> tuple[Piece, Piece, Piece]:
+def gated_parts(
+    build: Build, prefix: str, names: tuple[str, str, str], width: int
+) -> tuple[Submatrix, Submatrix, Submatrix]:
     """This rank's share of the gate, up and down projections."""
     hidden, span = build.architecture.hidden_size, build.weights.shard.span(width)
     gate, up, down = (f"{prefix}.{name}" for name in names)
     return (
-        Piece(gate, (width, hidden), span),
-        Piece(up, (width, hidden), span),
-        Piece(down, (hidden, width), None, span),
+        Submatrix(gate, (width, hidden), span),
+        Submatrix(up, (width, hidden), span),
+        Submatrix(down, (hidden, width), None, span),
     )
 
 
@@ -136,7 +138,7 @@ class MLP(nn.Module):
 
     def __init__(self, build: Build, prefix: str, width: int, names: tuple[str, str, str] = GATED) -> None:
         super().__init__()
-        gate, up, down = gated_pieces(build, prefix, names, width)
+        gate, up, down = gated_parts(build, prefix, names, width)
         self.ops = build.ops
         self.activation = build.architecture.activation
         self.gate_up_proj = build.weights.linear(gate, up, bias=build.architecture.mlp_bias)

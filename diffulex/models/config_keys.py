@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from diffulex.errors import warn
-from diffulex.models.config import Config
+from diffulex.models.config_file import ConfigFile
 
 _INERT = (
     # What the file is and who wrote it.
@@ -41,7 +41,7 @@ _NEUTRAL: dict[str, Any] = {
 }
 
 
-def check_unread(config: Config, family: str, inert: Iterable[str]) -> None:
+def check_unread(config: ConfigFile, family: str, inert: Iterable[str]) -> None:
     """Refuse a key that is known to change the function, and warn of one that isn't known at all.
 
     `inert` holds glob patterns of the keys that have no effect in this family.

@@ -4,14 +4,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from diffulex.engine.batch import Batch
 from diffulex.errors import warn
 from diffulex.kernels import Attention, AttentionShape, Ops
+from diffulex.kernels.batch import Batch
 from diffulex.kernels.linear import frozen
 from diffulex.models.architecture import Architecture
 from diffulex.models.blocks import AddNorm, Build, Pass
 from diffulex.models.layers import Layer, SandwichLayer, SelfConditioning
-from diffulex.models.weights import Piece, Weights
+from diffulex.models.weights import Submatrix, Weights
 
 
 class Embedding(nn.Module):
@@ -23,7 +23,7 @@ class Embedding(nn.Module):
         self.shard = weights.shard
         self.span = self.shard.span(architecture.vocab_size)
         shape = (architecture.vocab_size, architecture.hidden_size)
-        self.weight = frozen(weights.matrix(Piece(architecture.names.embedding, shape, self.span)))
+        self.weight = frozen(weights.matrix(Submatrix(architecture.names.embedding, shape, self.span)))
         # Models that scale their embedding were trained with the scale rounded to their dtype.
         self.scale = torch.tensor(architecture.embedding_scale, dtype=weights.dtype).item()
 
@@ -105,11 +105,11 @@ class Decoder(nn.Module):
 
 def _head(build: Build, embedding: Embedding) -> nn.Module:
     architecture, weights = build.architecture, build.weights
-    piece = Piece(architecture.names.head, (architecture.vocab_size, architecture.hidden_size), embedding.span)
+    part = Submatrix(architecture.names.head, (architecture.vocab_size, architecture.hidden_size), embedding.span)
     if not architecture.tied_head:
-        return weights.linear(piece)
-    if f"{piece.path}.weight" in weights and not torch.equal(weights.matrix(piece), embedding.weight):
-        if not weights.is_replaced(name := f"{piece.path}.weight"):
+        return weights.linear(part)
+    if f"{part.path}.weight" in weights and not torch.equal(weights.matrix(part), embedding.weight):
+        if not weights.is_replaced(name := f"{part.path}.weight"):
             warn(f"The config ties the head to the embedding, but {name} differs from it. Using that tensor.")
-        return weights.linear(piece)
-    return weights.tied_linear(piece, embedding.weight)
+        return weights.linear(part)
+    return weights.tied_linear(part, embedding.weight)

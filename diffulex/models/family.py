@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from diffulex.models.architecture import Architecture
-from diffulex.models.config import Config
+from diffulex.models.config_file import ConfigFile
 
 
-def trained_block_size(config: Config, generation: Config) -> dict[str, Any]:
+def trained_block_size(config: ConfigFile, generation: ConfigFile) -> dict[str, Any]:
     return config.pick(block_size="bd_size") | config.pick(block_size="block_size")
 
 
@@ -19,7 +19,7 @@ class Family:
     """Entries of `architectures` in config.json that identify the family."""
     model_types: tuple[str, ...] = ()
     """Values of `model_type` that identify it when config.json has no `architectures`."""
-    architecture: Callable[[Config], Architecture]
+    architecture: Callable[[ConfigFile], Architecture]
     inert_keys: tuple[str, ...] = ()
     """Glob patterns of the keys in config.json that have no effect in the authors' code, or that `architecture` reads
     only sometimes. Any other key that it doesn't read is reported."""
@@ -30,7 +30,7 @@ class Family:
     """Strategies that it learns from an adapter. One that an adapter's name mentions becomes the default."""
     block_size: int | None = None
     """The trained block size, for checkpoints that don't state theirs."""
-    strategy_defaults: Callable[[Config, Config], dict[str, Any]] = trained_block_size
+    strategy_defaults: Callable[[ConfigFile, ConfigFile], dict[str, Any]] = trained_block_size
     """Option values from config.json and generation_config.json."""
     auto_tokenizer: bool = False
     """transformers runs this family itself, under the same name, so its AutoTokenizer is the reference."""

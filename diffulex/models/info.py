@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from diffulex.engine_options import DType
+from diffulex.facts import ModelFacts
 from diffulex.models.architecture import Architecture
 
 
@@ -38,24 +39,9 @@ class AdapterInfo:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelInfo:
+class ModelInfo(ModelFacts):
     """Resolved once, before any worker starts. Plain and picklable."""
 
-    name: str
-    """The Hub id or folder, as the user gave it."""
-    family: str
-    alignment: Literal["shift", "no_shift"]
-    """Names the sampler: position p is predicted by row p - 1, or by row p."""
-    self_conditioned: bool
-    """Soft inputs are a self-conditioning signal on top of a row's token, and there is no mask."""
-    hidden_size: int
-    vocab_size: int
-    """Rows of the embedding and the head."""
-    num_tokens: int
-    """Ids from here on are beyond the tokenizer, and never candidates. At most `vocab_size`."""
-    mask_token_id: int | None
-    stop_ids: frozenset[int]
-    max_positions: int
     dtype: DType
     """The dtype to run in on a GPU."""
     default_strategy: str

@@ -5,8 +5,8 @@ from torch import Tensor, nn
 
 from diffulex.kernels.linear import Experts, frozen
 from diffulex.models.architecture import ExpertsSpec, GroupedRouting, ScaledRouting, SoftmaxRouting
-from diffulex.models.blocks import GATED, MLP, Build, gated_pieces
-from diffulex.models.weights import Piece
+from diffulex.models.blocks import GATED, MLP, Build, gated_parts
+from diffulex.models.weights import Submatrix
 
 
 class SoftmaxRouter(nn.Module):
@@ -14,7 +14,7 @@ class SoftmaxRouter(nn.Module):
         super().__init__()
         self.per_token = spec.per_token
         self.normalize = normalize
-        self.proj = build.weights.linear(Piece(path, (spec.count, build.architecture.hidden_size)))
+        self.proj = build.weights.linear(Submatrix(path, (spec.count, build.architecture.hidden_size)))
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         weights, chosen = self.proj(x).softmax(-1, dtype=torch.float32).topk(self.per_token)
@@ -41,7 +41,9 @@ class GroupedRouter(nn.Module):
         super().__init__()
         self.per_token = spec.per_token
         self.routing = routing
-        self.proj = build.weights.linear(Piece(path, (spec.count, build.architecture.hidden_size)), dtype=torch.float32)
+        self.proj = build.weights.linear(
+            Submatrix(path, (spec.count, build.architecture.hidden_size)), dtype=torch.float32
+        )
         self.expert_bias = build.weights.vector(f"{path}.expert_bias", spec.count, torch.float32)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -94,9 +96,9 @@ def _experts(build: Build, path: str, spec: ExpertsSpec) -> Experts:
         _read_stacked(build, path, spec, *stacks)
     else:
         for expert in range(spec.count):
-            for piece, stack in zip(gated_pieces(build, f"{path}.{expert}", GATED, spec.width), stacks, strict=True):
+            for part, stack in zip(gated_parts(build, f"{path}.{expert}", GATED, spec.width), stacks, strict=True):
                 # The grouped product has no low-rank path, so an adapter on an expert is always merged.
-                build.weights.merged(piece, stack[expert])
+                build.weights.merged(part, stack[expert])
     with torch.device("meta"):
         experts = Experts(spec.count, hidden, width, build.architecture.activation)
     experts.gate_up, experts.down = frozen(gate_up), frozen(down)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from diffulex.models.config import Config
+from diffulex.models.config_file import ConfigFile
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Rope:
     """Multiplies cosine and sine."""
 
 
-def read_rope(config: Config, head_dim: int, *, share: float = 1.0) -> Rope:
+def read_rope(config: ConfigFile, head_dim: int, *, share: float = 1.0) -> Rope:
     """Read `rope_theta` with `rope_scaling`, or the `rope_parameters` that transformers 5 writes in their place."""
     # A user who adds `rope_scaling` to a file from transformers 5 leaves the theta in `rope_parameters`.
     sections = [config.section("rope_parameters"), config.section("rope_scaling")]
@@ -33,7 +33,7 @@ def read_rope(config: Config, head_dim: int, *, share: float = 1.0) -> Rope:
         merged |= {key: value for key, value in section.values.items() if value is not None or key not in merged}
     if "type" in nested or "factor" in nested:
         merged["rope_type"] = nested.text("type" if "type" in nested and "rope_type" not in nested else "rope_type")
-    settings = Config(merged, config.origin)
+    settings = ConfigFile(merged, config.origin)
     rope = rope_from(settings, head_dim, share)
     config.read.update(outer)
     for section in sections:
@@ -41,7 +41,7 @@ def read_rope(config: Config, head_dim: int, *, share: float = 1.0) -> Rope:
     return rope
 
 
-def rope_from(settings: Config, head_dim: int, share: float = 1.0) -> Rope:
+def rope_from(settings: ConfigFile, head_dim: int, share: float = 1.0) -> Rope:
     """`settings` is one flat `rope_parameters` object."""
     kind = settings.text("rope_type", "default")
     dims = int(head_dim * settings.number("partial_rotary_factor", share, nullable=share == 1))
@@ -58,28 +58,28 @@ def rope_from(settings: Config, head_dim: int, share: float = 1.0) -> Rope:
     return Rope(tuple(frequencies.tolist()), gain)
 
 
-def _theta(settings: Config) -> float:
+def _theta(settings: ConfigFile) -> float:
     return settings.number("rope_theta", 10_000.0)
 
 
-def _frequencies(settings: Config, dims: int) -> Tensor:
+def _frequencies(settings: ConfigFile, dims: int) -> Tensor:
     # In float32, as the models were trained: at far positions a more exact frequency gives a different angle.
     return 1.0 / _theta(settings) ** (torch.arange(0, dims, 2, dtype=torch.float32) / dims)
 
 
-def _trained_length(settings: Config) -> int:
+def _trained_length(settings: ConfigFile) -> int:
     key = "original_max_position_embeddings"
     return settings.whole(key if key in settings else "max_position_embeddings")
 
 
-def _llama3(frequencies: Tensor, settings: Config) -> tuple[Tensor, float]:
+def _llama3(frequencies: Tensor, settings: ConfigFile) -> tuple[Tensor, float]:
     low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
     turns = frequencies * _trained_length(settings) / (2 * math.pi)
     kept = ((turns - low) / (high - low)).clamp(0, 1) if high > low else (turns > high).float()
     return torch.lerp(frequencies / settings.number("factor"), frequencies, kept), 1.0
 
 
-def _yarn(frequencies: Tensor, settings: Config) -> tuple[Tensor, float]:
+def _yarn(frequencies: Tensor, settings: ConfigFile) -> tuple[Tensor, float]:
     pairs, length = len(frequencies), _trained_length(settings)
     number = functools.partial(settings.number, nullable=True)  # as transformers reads them
     factor = number("factor", settings.whole("max_position_embeddings", length, nullable=True) / length)
@@ -103,7 +103,7 @@ def _yarn(frequencies: Tensor, settings: Config) -> tuple[Tensor, float]:
     return torch.lerp(frequencies, frequencies / factor, slowed), number("attention_factor", gain)
 
 
-_SCALINGS: dict[str, Callable[[Tensor, Config], tuple[Tensor, float]]] = {
+_SCALINGS: dict[str, Callable[[Tensor, ConfigFile], tuple[Tensor, float]]] = {
     "default": lambda frequencies, settings: (frequencies, 1.0),
     "linear": lambda frequencies, settings: (frequencies / settings.number("factor"), 1.0),
     "llama3": _llama3,

@@ -14,7 +14,7 @@ from diffulex.models.source import Adapter, Index, LowRank, TensorSource, some_o
 
 
 @dataclass(frozen=True)
-class Piece:
+class Submatrix:
     """The part of one checkpoint matrix that this rank keeps."""
 
     path: str
@@ -34,7 +34,7 @@ class Piece:
 
 
 class LoRALinear(nn.Module):
-    """A linear layer with its adapter kept apart. The adapters of a packed layer's pieces run as one."""
+    """A linear layer with its adapter kept apart. The adapters of a packed layer's parts run as one."""
 
     def __init__(self, base: Linear, down: Tensor, up: Tensor) -> None:
         super().__init__()
@@ -80,34 +80,34 @@ class Weights:
     def vector(self, name: str, length: int, dtype: torch.dtype | None = None) -> nn.Parameter:
         return frozen(self.copy(name, (length,), (slice(0, length),), self.empty(length, dtype=dtype)))
 
-    def matrix(self, piece: Piece, out: Tensor | None = None) -> Tensor:
-        """The piece as the checkpoint has it."""
-        out = self.empty(*piece.size) if out is None else out
-        return self.copy(f"{piece.path}.weight", piece.shape, piece.index, out)
+    def matrix(self, part: Submatrix, out: Tensor | None = None) -> Tensor:
+        """The part as the checkpoint has it."""
+        out = self.empty(*part.size) if out is None else out
+        return self.copy(f"{part.path}.weight", part.shape, part.index, out)
 
     def is_replaced(self, name: str) -> bool:
         return self._adapter is not None and self._adapter.replaces(name)
 
-    def merged(self, piece: Piece, out: Tensor) -> None:
-        """Fill `out` with the piece plus the adapter's change to it."""
-        change = self._change(piece)
+    def merged(self, part: Submatrix, out: Tensor) -> None:
+        """Fill `out` with the part plus the adapter's change to it."""
+        change = self._change(part)
         if change is not None and change.bias is not None:
-            raise UsageError(f"The adapter's lora_bias is not supported on {piece.path}, which can't have a bias.")
-        self._fill(piece, change, out)
+            raise UsageError(f"The adapter's lora_bias is not supported on {part.path}, which can't have a bias.")
+        self._fill(part, change, out)
 
-    def linear(self, *pieces: Piece, bias: bool = False, dtype: torch.dtype | None = None) -> nn.Module:
-        """One layer whose output is the pieces' outputs, side by side."""
-        heights, changes = [piece.size[0] for piece in pieces], [self._change(piece) for piece in pieces]
-        weight = self.empty(sum(heights), pieces[0].size[1], dtype=dtype)
-        for piece, change, rows in zip(pieces, changes, weight.split(heights), strict=True):
-            self._fill(piece, change if self._merge_adapter else None, rows)
-        return self._layer(frozen(weight), pieces, changes, bias)
+    def linear(self, *parts: Submatrix, bias: bool = False, dtype: torch.dtype | None = None) -> nn.Module:
+        """One layer whose output is the parts' outputs, side by side."""
+        heights, changes = [part.size[0] for part in parts], [self._change(part) for part in parts]
+        weight = self.empty(sum(heights), parts[0].size[1], dtype=dtype)
+        for part, change, rows in zip(parts, changes, weight.split(heights), strict=True):
+            self._fill(part, change if self._merge_adapter else None, rows)
+        return self._layer(frozen(weight), parts, changes, bias)
 
-    def tied_linear(self, piece: Piece, weight: nn.Parameter) -> nn.Module:
+    def tied_linear(self, part: Submatrix, weight: nn.Parameter) -> nn.Module:
         """A layer that shares `weight` with another module, unless a merged adapter changes it."""
-        if (change := self._change(piece)) is not None and self._merge_adapter:
+        if (change := self._change(part)) is not None and self._merge_adapter:
             weight = frozen(_merge(weight.to(torch.float32, copy=True), change).to(self.dtype))
-        return self._layer(weight, [piece], [change], bias=False)
+        return self._layer(weight, [part], [change], bias=False)
 
     def check_all_used(self, ignored: Sequence[str]) -> None:
         left = [
@@ -121,33 +121,33 @@ class Weights:
                 "Its config.json or model_name may belong to another model."
             )
 
-    def _change(self, piece: Piece) -> LowRank | None:
-        return None if self._adapter is None else self._adapter.take(piece.path, piece.shape, *piece.index)
+    def _change(self, part: Submatrix) -> LowRank | None:
+        return None if self._adapter is None else self._adapter.take(part.path, part.shape, *part.index)
 
-    def _fill(self, piece: Piece, change: LowRank | None, out: Tensor) -> None:
+    def _fill(self, part: Submatrix, change: LowRank | None, out: Tensor) -> None:
         if change is None:
-            self.matrix(piece, out)
+            self.matrix(part, out)
         else:
-            out.copy_(_merge(self.matrix(piece, self.empty(*piece.size, dtype=torch.float32)), change))
+            out.copy_(_merge(self.matrix(part, self.empty(*part.size, dtype=torch.float32)), change))
 
     def _layer(
-        self, weight: nn.Parameter, pieces: Sequence[Piece], changes: Sequence[LowRank | None], bias: bool
+        self, weight: nn.Parameter, parts: Sequence[Submatrix], changes: Sequence[LowRank | None], bias: bool
     ) -> nn.Module:
         layer = _linear(weight)
         if bias or any(change and change.bias is not None for change in changes):
-            whole = torch.cat([self._bias(*each, stored=bias) for each in zip(pieces, changes, strict=True)])
+            whole = torch.cat([self._bias(*each, stored=bias) for each in zip(parts, changes, strict=True)])
             # Ranks that split the columns add up their outputs, and the bias must count once.
-            layer.bias = frozen(whole.to(weight) * (pieces[0].kept_columns is None or self.shard.rank == 0))
+            layer.bias = frozen(whole.to(weight) * (parts[0].kept_columns is None or self.shard.rank == 0))
         if self._merge_adapter or not any(changes):
             return layer
         down = torch.cat([change.down for change in changes if change])
-        ups = (c.scale * c.up if c else torch.zeros(p.size[0], 0) for p, c in zip(pieces, changes, strict=True))
+        ups = (c.scale * c.up if c else torch.zeros(p.size[0], 0) for p, c in zip(parts, changes, strict=True))
         return LoRALinear(layer, down.to(weight), torch.block_diag(*ups).to(weight))
 
-    def _bias(self, piece: Piece, change: LowRank | None, stored: bool) -> Tensor:
-        bias = self.empty(piece.size[0], dtype=torch.float32).zero_()
+    def _bias(self, part: Submatrix, change: LowRank | None, stored: bool) -> Tensor:
+        bias = self.empty(part.size[0], dtype=torch.float32).zero_()
         if stored:
-            self.copy(f"{piece.path}.bias", piece.shape[:1], piece.index[:1], bias)
+            self.copy(f"{part.path}.bias", part.shape[:1], part.index[:1], bias)
         return bias if change is None or change.bias is None else bias + change.bias.to(bias)
 
 

@@ -21,8 +21,8 @@ def start_backend(config: "Config", tokenizer: Any) -> "Backend":
         raise UsageError("data_parallel_size and ray_address need Ray. Run `pip install 'diffulex[ray]'`.")
 
     from diffulex.engine.fit import check_weights_fit
-    from diffulex.parallel.data_parallel import Replicas
-    from diffulex.parallel.link import RayLink
+    from diffulex.parallel.data.dispatch import Replicas
+    from diffulex.parallel.data.link import RayLink
 
     if config.options.ray_address is None and config.options.device == "cpu":  # elsewhere each replica looks for itself
         check_weights_fit(config, copies=config.options.data_parallel_size)
@@ -40,7 +40,7 @@ def start_engine(config: "Config", tokenizer: Any) -> "Engine":
         return Engine(config, tokenizer, Runner(config))
 
     from diffulex.parallel.devices import check_devices
-    from diffulex.parallel.tensor_parallel import LeadingRunner, TensorParallelEngine
+    from diffulex.parallel.tensor.leader import LeadingRunner, TensorParallelEngine
 
     check_devices(config)
     runner = LeadingRunner(config)

@@ -8,11 +8,11 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from diffulex.compat import server_routes as original
 from diffulex.errors import UsageError
+from diffulex.profiler import Profiler, check_prefix
 from diffulex.server import openai, playground, schema, tokens
 from diffulex.server.body import Body
 from diffulex.server.errors import HttpError
 from diffulex.server.guard import Guard
-from diffulex.server.profiler import Profiler, check_prefix
 from diffulex.server.responses import json_response
 from diffulex.server.service import Service
 

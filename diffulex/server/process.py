@@ -15,10 +15,10 @@ import uvicorn
 
 from diffulex.api import Diffulex
 from diffulex.errors import UsageError, warn
+from diffulex.profiler import Profiler
 from diffulex.server.app import create_app
 from diffulex.server.errors import HttpError
 from diffulex.server.options import RequestDefaults, ServerOptions
-from diffulex.server.profiler import Profiler
 from diffulex.server.service import Service
 
 logger = logging.getLogger("diffulex")

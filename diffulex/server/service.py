@@ -12,12 +12,12 @@ from diffulex.api import Diffulex
 from diffulex.errors import UsageError
 from diffulex.outputs import Stats
 from diffulex.params import SamplingParams
+from diffulex.profiler import Profiler
 from diffulex.server.call import Call, Snapshot, Watch
 from diffulex.server.encoding import Encoder
 from diffulex.server.errors import HttpError, unless
 from diffulex.server.metrics import Metrics
 from diffulex.server.options import RequestDefaults, ServerOptions
-from diffulex.server.profiler import Profiler
 from diffulex.server.worker import Update, Worker
 
 T = TypeVar("T")

@@ -13,9 +13,9 @@ from diffulex.api import Diffulex
 from diffulex.errors import UsageError
 from diffulex.outputs import Output, Stats
 from diffulex.params import SamplingParams
+from diffulex.profiler import Profiler
 from diffulex.server.call import Call, Snapshot
 from diffulex.server.errors import HttpError
-from diffulex.server.profiler import Profiler
 
 T = TypeVar("T")
 Update = tuple[Call, int, Snapshot]

@@ -3,11 +3,11 @@
 import json
 import re
 
-from bench_support import CHOICE_TASK, lines, samples, summary
-from diffulex.bench.composition import CONFIGS, names_in
-from diffulex.bench.settings import EvalOptions
+from diffulex.bench.config.composition import CONFIGS, names_in
+from diffulex.bench.config.settings import EvalOptions
 from diffulex.options import options_of
 from support import ROOT
+from support.bench import CHOICE_TASK, lines, samples, summary
 
 COOKBOOK, FORMATS = ((ROOT / "docs" / name).read_text() for name in ("cookbook/benchmark.md", "formats.md"))
 

@@ -8,8 +8,8 @@ import pytest
 
 from diffulex import SamplingParams
 from diffulex.cli import main
-from model_support import copy_of, edit_json
 from support import GOLDEN, checkpoint, load
+from support.models import copy_of, edit_json
 
 FLAGS = ["--model", checkpoint("sdar"), "--device", "cpu", "--max-tokens", "24", "--block-size", "8"]
 

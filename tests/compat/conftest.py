@@ -1,6 +1,6 @@
 import pytest
 
-from bench_support import Bench
+from support.bench import Bench
 
 
 @pytest.fixture

@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 import yaml
 
-from bench_support import DEMO_DATA, lines, samples, summary, untimed
 from diffulex import Diffulex, SamplingParams
 from diffulex.bench.config import load_points
 from diffulex_bench.main import main
-from gemma_oracle import build_gemma
 from support import MASK, OUTSIDE_DATA, adapter, checkpoint
+from support.bench import DEMO_DATA, lines, samples, summary, untimed
+from support.gemma_oracle import build_gemma
 
 FILES = Path(__file__).parent / "files"
 SHIPPED = OUTSIDE_DATA / "original-yamls"

@@ -13,9 +13,9 @@ from lm_eval.api.registry import get_model, model_registry
 from lm_eval.tasks import TaskManager
 
 import diffulex_bench
-from bench_support import DEMO_DATA, lines
 from diffulex import Diffulex, DiffulexWarning, SamplingParams, UsageError
 from support import checkpoint
+from support.bench import DEMO_DATA, lines
 
 pytestmark = pytest.mark.filterwarnings("ignore::diffulex.DiffulexWarning")
 

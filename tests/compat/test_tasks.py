@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from diffulex.bench.settings import EvalOptions
+from diffulex.bench.config.settings import EvalOptions
 from diffulex.bench.tasks import load_documents
 from diffulex.compat import gsm8k
 from diffulex.compat.configs import TASK_SETTINGS, TASKS

@@ -9,8 +9,8 @@ from diffulex import Diffulex, SamplingParams
 from diffulex.engine import runner as runner_module
 from diffulex.engine.graphs import Graphs
 from diffulex.kernels.selfcheck import random_batch
-from gemma_oracle import build_gemma
 from support import DECODE_FILES, answer, decode_file, load, load_for, run_golden
+from support.gemma_oracle import build_gemma
 
 
 def rerun(run):

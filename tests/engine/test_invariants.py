@@ -7,9 +7,9 @@ import random
 import pytest
 
 from diffulex import Diffulex, SamplingParams
-from gemma_oracle import build_gemma
-from pairs import ON_MODEL, VARIANTS, every_pair, params
 from support import MASK, answer, drain, engine_of, load, preempt
+from support.gemma_oracle import build_gemma
+from support.pairs import ON_MODEL, VARIANTS, every_pair, params
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*not trained for")
 

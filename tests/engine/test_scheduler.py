@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from diffulex import SamplingParams, UsageError
-from pairs import every_pair, params
 from support import answer, drain, engine_of, load, preempt, script
+from support.pairs import every_pair, params
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*not trained for")
 

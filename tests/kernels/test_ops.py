@@ -8,8 +8,10 @@ import torch
 from torch.nn import functional as F
 
 from diffulex.errors import UsageError
-from diffulex.kernels import AttentionShape, Experts, HeadNorms, Pool, select_ops, torch_ops, torch_plan
+from diffulex.kernels import AttentionShape, Experts, HeadNorms, Pool, select_ops
+from diffulex.kernels import torch as torch_ops
 from diffulex.kernels.selfcheck import random_batch
+from diffulex.kernels.torch import plan as torch_plan
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter")  # NumPy meeting NaN
 

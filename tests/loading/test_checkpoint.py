@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from diffulex.errors import DiffulexWarning, UsageError
 from diffulex.loading import checkpoint, tensor_files
-from model_support import (
+from support.models import (
     ADAPTERS,
     CHECKPOINTS,
     assert_golden,
@@ -235,7 +235,7 @@ def test_loading_needs_little_more_memory_than_the_weights(sdar):
     tensors = {name: torch.ones([(sizes | {128: 256}).get(size, size) for size in shapes[name]]) for name in shapes}
     save_file(tensors, sdar / "model.safetensors")
     script = (
-        "import re, sys, model_support as support\n"
+        "import re, sys, support.models as support\n"
         "def peak(): return int(re.search(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[1]) * 1024\n"
         "support.load(support.CHECKPOINTS / 'sdar')\n"
         "before = peak()\n"

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from diffulex.errors import DiffulexWarning, UsageError
-from model_support import ADAPTERS, CHECKPOINTS, copy_of, copy_tokenizer, edit_json, inspect
 from support import OUTSIDE_DATA
+from support.models import ADAPTERS, CHECKPOINTS, copy_of, copy_tokenizer, edit_json, inspect
 
 pytestmark = pytest.mark.filterwarnings("error::diffulex.errors.DiffulexWarning")
 
@@ -154,10 +154,10 @@ def test_loading_runs_no_checkpoint_code_and_imports_peft_only_for_an_adapter(tm
     auto_map = {"AutoTokenizer": ["tokenization_dream.DreamTokenizer", None]}
     edit_json(folder / "tokenizer_config.json", auto_map=auto_map, tokenizer_class="DreamTokenizer")
     script = (
-        "import sys, model_support\n"
-        "model_support.load(sys.argv[1])\n"
+        "import sys, support.models\n"
+        "support.models.load(sys.argv[1])\n"
         "print('peft' in sys.modules)\n"
-        "model_support.load(sys.argv[1], lora_path=model_support.ADAPTERS / 'dream-d2f')"
+        "support.models.load(sys.argv[1], lora_path=support.models.ADAPTERS / 'dream-d2f')"
     )
     command = [sys.executable, "-c", script, folder]
     done = subprocess.run(command, cwd=CHECKPOINTS.parents[1], input="y\n", capture_output=True, text=True)

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from diffulex.errors import DiffulexWarning, UsageError
-from model_support import ADAPTERS, CHECKPOINTS, copy_of, edit_json, edit_tensors, inspect, load, logits_of, some_ids
+from support.models import ADAPTERS, CHECKPOINTS, copy_of, edit_json, edit_tensors, inspect, load, logits_of, some_ids
 
 pytestmark = pytest.mark.filterwarnings("error::diffulex.errors.DiffulexWarning")
 

@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 
 from diffulex.errors import DiffulexWarning, UsageError
 from diffulex.loading import load_tokenizer
-from model_support import CHECKPOINTS, GOLDEN, copy_of, edit_json, inspect
+from support.models import CHECKPOINTS, GOLDEN, copy_of, edit_json, inspect
 
 pytestmark = pytest.mark.filterwarnings("error::diffulex.errors.DiffulexWarning")
 

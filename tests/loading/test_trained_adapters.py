@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from diffulex import Diffulex, DiffulexWarning, SamplingParams, UsageError
-from model_support import ADAPTERS, CHECKPOINTS, copy_of, edit_json, edit_tensors, inspect, load, logits_of, some_ids
+from support.models import ADAPTERS, CHECKPOINTS, copy_of, edit_json, edit_tensors, inspect, load, logits_of, some_ids
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::UserWarning:peft"),

@@ -2,7 +2,7 @@ import pytest
 import torch
 import transformers
 
-from model_support import copy_tokenizer, edit_json, inspect, load, logits_of, some_ids
+from support.models import copy_tokenizer, edit_json, inspect, load, logits_of, some_ids
 
 SIZES = {
     "vocab_size": 320,

@@ -10,8 +10,8 @@ from diffulex.models.decoder import Decoder
 from diffulex.models.shard import Shard
 from diffulex.models.source import StateDict
 from diffulex.models.weights import Weights
-from gemma_oracle import build_gemma
-from model_support import CHECKPOINTS, inspect, load, load_golden, logits_of, one_request, some_ids
+from support.gemma_oracle import build_gemma
+from support.models import CHECKPOINTS, inspect, load, load_golden, logits_of, one_request, some_ids
 
 
 class Noise:

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from diffulex.errors import UsageError
-from gemma_oracle import CANVAS, TEXT_CONFIG, build_gemma
-from model_support import copy_of, edit_json, inspect, load, logits_of, some_ids
+from support.gemma_oracle import CANVAS, TEXT_CONFIG, build_gemma
+from support.models import copy_of, edit_json, inspect, load, logits_of, some_ids
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from model_support import GOLDEN, assert_golden, load_golden
+from support.models import GOLDEN, assert_golden, load_golden
 
 FILES = sorted(path.stem for path in (GOLDEN / "forward").glob("*.safetensors"))
 

@@ -10,8 +10,9 @@ from diffulex.errors import UsageError
 from diffulex.kernels import select_ops
 from diffulex.loading import Shard, build_model
 from diffulex.models.source import StateDict
-from gemma_oracle import build_gemma
-from model_support import CHECKPOINTS, GOLDEN, copy_of, edit_json, edit_tensors, inspect, load
+from support import ROOT
+from support.gemma_oracle import build_gemma
+from support.models import CHECKPOINTS, copy_of, edit_json, edit_tensors, inspect, load
 
 
 def uneven_with_biases(tmp_path):
@@ -33,8 +34,9 @@ def test_two_processes_give_the_logits_of_one(tmp_path):
     uneven_with_biases(tmp_path)
     # Its full-attention layer has one K/V head, which both ranks must hold.
     build_gemma(tmp_path / "gemma")
-    command = [sys.executable, GOLDEN.parent / "sharded_ranks.py", tmp_path]
+    command = [sys.executable, "-m", "support.sharded_ranks", tmp_path]
     env = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    env["PYTHONPATH"] = str(ROOT / "tests")
     ranks = [subprocess.Popen([*command, rank, "2"], env=env, stdout=subprocess.PIPE, text=True) for rank in "01"]
     try:
         results = [(rank.communicate(timeout=240)[0].split(), rank.returncode) for rank in ranks]

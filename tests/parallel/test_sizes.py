@@ -7,7 +7,8 @@ import torch
 
 from diffulex import UsageError
 from diffulex.config import resolve_config
-from diffulex.parallel import largest_sizes, link, start_backend
+from diffulex.parallel import largest_sizes, start_backend
+from diffulex.parallel.data import link
 from diffulex.parallel.devices import gpus
 from support import checkpoint, load
 

@@ -11,10 +11,10 @@ from torch.utils._pytree import tree_leaves
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from diffulex import Prediction, Wants
-from diffulex.engine.sampler import Draw
 from diffulex.kernels import select_ops
-from diffulex.samplers import above, alignment, best, quota
+from diffulex.samplers import above, alignment, best, quota, sampler
 from diffulex.samplers.drawing import draw_tokens, filter_logits
+from diffulex.sampling import Draw
 
 VOCAB, TOKENS, CPU = 50, 47, torch.device("cpu")
 EMBEDDING = torch.randn(VOCAB, 6, generator=torch.Generator().manual_seed(0))
@@ -32,7 +32,10 @@ def predict(logits, draws, seen=None):
         return hidden.clone()
 
     runner = SimpleNamespace(
-        device=CPU, ops=select_ops(CPU, None), logits=head, expected_embedding=lambda probs: probs @ EMBEDDING
+        upload=lambda tensor: tensor,
+        argmax_confidence=select_ops(CPU, None).argmax_confidence,
+        logits=head,
+        expected_embedding=lambda probs: probs @ EMBEDDING,
     )
     return alignment.NoShiftSampler(SimpleNamespace(vocab_size=VOCAB, num_tokens=TOKENS)).predict(runner, logits, draws)
 
@@ -100,7 +103,7 @@ def test_a_draw_depends_on_neither_its_batch_nor_the_chunks(monkeypatch):
     logits = logits_of(43)
     parts = logits.split([len(draw.positions) for draw in draws])
     alone = [predict(part, [draw])[0] for part, draw in zip(parts, draws, strict=True)]
-    monkeypatch.setitem(alignment._CHUNK_ELEMENTS, "cpu", 6 * VOCAB)
+    monkeypatch.setitem(sampler._CHUNK_ELEMENTS, "cpu", 6 * VOCAB)
     seen = []
     for got, expected in zip(predict(logits, draws, seen), alone, strict=True):
         assert got.token == expected.token and got.confidence == pytest.approx(expected.confidence)
@@ -175,5 +178,5 @@ def test_the_costliest_sampling_over_a_large_vocabulary_takes_no_more_memory_for
     for rows in (55, 165):
         with LiveBytes() as memory:
             sampler.worst_case(runner, torch.randn(rows, 4))
-        chunk = 4 * alignment._CHUNK_ELEMENTS["cpu"]
+        chunk = 4 * sampler._CHUNK_ELEMENTS["cpu"]
         assert chunk < memory.peak < 2 * chunk

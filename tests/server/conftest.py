@@ -3,8 +3,8 @@ import contextlib
 import openai
 import pytest
 
-from server_support import PATIENCE, SDAR, RiggedServer
 from support import load
+from support.server import PATIENCE, SDAR, RiggedServer
 
 
 @pytest.fixture(scope="session")

@@ -9,8 +9,8 @@ from fastapi.openapi.models import OpenAPI
 from diffulex import SamplingParams
 from diffulex.server.app import create_app
 from diffulex.server.openai import NEUTRAL
-from server_support import SDAR, events
 from support import checkpoint
+from support.server import SDAR, events
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 MESSAGES = [{"role": "user", "content": [{"type": "text", "text": "Tom has"}]}]

@@ -1,8 +1,8 @@
 """The ways to say what to serve: a recipe, our flags, and the original Diffulex's."""
 
 from diffulex import SamplingParams, cli
-from server_support import Server
 from support import adapter, checkpoint, decode_file, load
+from support.server import Server
 
 
 def own_strategy(server):

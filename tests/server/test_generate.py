@@ -5,8 +5,8 @@ import json
 import pytest
 
 from diffulex import SamplingParams
-from server_support import SDAR, events
 from support import EOS, MASK, decode_file
+from support.server import SDAR, events
 
 SPEED = {"engine_decode_time_s", "engine_decode_tokens", "engine_decode_tps"}
 REPLY = {"id", "text", "token_ids", "nfe", "finish_reason", "full_text", "full_token_ids", *SPEED}

@@ -9,7 +9,7 @@ from diffulex import registry
 from diffulex.chat import ChatOptions
 from diffulex.options import options_of
 from diffulex.server.body import sampling_options
-from server_support import SDAR, answer_on, until
+from support.server import SDAR, answer_on, until
 
 SHORT = {"prompt": "Tom has", "temperature": 0, "max_tokens": 4}
 USER = {"role": "user", "content": "Hi"}

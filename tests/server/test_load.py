@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from diffulex import SamplingParams
-from server_support import ENDLESS, PATIENCE, SDAR, answer_on, events, until
 from support import decode_file
+from support.server import ENDLESS, PATIENCE, SDAR, answer_on, events, until
 
 SHORT = {"prompt": "Tom has", "temperature": 0, "max_tokens": 16, "ignore_eos": True}
 

@@ -10,8 +10,8 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from transformers import PreTrainedTokenizerFast
 
 from diffulex import SamplingParams
-from server_support import SDAR, answer_on, events
 from support import checkpoint, decode_file
+from support.server import SDAR, answer_on, events
 
 # The client calls /v1/completions deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")

@@ -6,7 +6,7 @@ import json
 import pytest
 from playwright.sync_api import expect
 
-from server_support import PATIENCE, RiggedServer, until
+from support.server import PATIENCE, RiggedServer, until
 
 MARKUP = "<img src=x onerror=window.hacked=1><b>bold</b>"
 QUESTION = "Eva owns 11 pens. She triples the pile, wins 4 and then drops 6. How many pens does Eva have?"

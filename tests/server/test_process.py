@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from diffulex import SamplingParams, cli
-from server_support import ENDLESS, PATIENCE, SDAR, Server, answer_on, events, until
+from support.server import ENDLESS, PATIENCE, SDAR, Server, answer_on, events, until
 
 SHORT = {"prompt": "Tom has", "temperature": 0, "max_tokens": 16}
 STRATEGY = """

@@ -3,8 +3,8 @@ import torch
 import transformers
 
 from diffulex import Diffulex, SamplingParams, UsageError
-from model_support import copy_tokenizer
 from support import EOS
+from support.models import copy_tokenizer
 
 
 @pytest.mark.parametrize("family", ["Llama", "Qwen2", "Qwen3"])

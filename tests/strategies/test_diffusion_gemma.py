@@ -9,8 +9,8 @@ from transformers.models.diffusion_gemma.generation_diffusion_gemma import Entro
 
 from diffulex import Diffulex, SamplingParams, UsageError
 from diffulex.samplers.drawing import draw_tokens
-from gemma_oracle import CANVAS, build_gemma
 from support import EOS, answer, preempt
+from support.gemma_oracle import CANVAS, build_gemma
 
 SETTINGS = {
     "runs out of steps": {"max_denoising_steps": 5, "entropy_bound": 0.1, "confidence_threshold": 1e-12},

@@ -3,8 +3,8 @@
 import pytest
 
 from diffulex import SamplingParams
-from pairs import ANY_MODEL, VARIANTS, params
 from support import EOS, MASK, drain, engine_of, load, script
+from support.pairs import ANY_MODEL, VARIANTS, params
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*not trained for")
 

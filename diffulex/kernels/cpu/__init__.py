@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from diffulex.engine.batch import Batch
+from diffulex.kernels.batch import Batch
 from diffulex.kernels.cpu.attention import CAttention
 from diffulex.kernels.cpu.library import TARGETS, Library
 from diffulex.kernels.linear import Activation, Experts, Linear, frozen
 from diffulex.kernels.ops import Attention
 from diffulex.kernels.pool import AttentionShape, Pool
 from diffulex.kernels.selfcheck import Comparison, Heads, Mixture
-from diffulex.kernels.torch_ops import TorchOps
+from diffulex.kernels.torch import TorchOps
 
 _GELU = math.sqrt(8 / math.pi)
 _SIGMOID_OF = {"silu": (1.0, 0.0), "gelu_tanh": (_GELU, 0.044715 * _GELU)}

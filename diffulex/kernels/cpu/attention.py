@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diffulex.engine.batch import Batch
+from diffulex.kernels.batch import Batch
 from diffulex.kernels.cpu.library import Library
 from diffulex.kernels.ops import Attention, HeadNorms, Rotation
 from diffulex.kernels.pool import AttentionShape, Pool

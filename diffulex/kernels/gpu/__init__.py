@@ -7,7 +7,7 @@ cause no compilation. Each launch asks for fused multiply-adds, since Triton's d
 
 from torch import Tensor, nn
 
-from diffulex.engine.batch import Batch
+from diffulex.kernels.batch import Batch
 from diffulex.kernels.gpu import argmax, pointwise
 from diffulex.kernels.gpu.attention import TritonAttention
 from diffulex.kernels.gpu.experts import grouped_mlp

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from diffulex.engine.batch import Batch
+from diffulex.kernels.batch import Batch
 from diffulex.kernels.gpu.store import rotate_and_store
 from diffulex.kernels.ops import Attention, HeadNorms, Rotation
 from diffulex.kernels.pool import AttentionShape, Pool

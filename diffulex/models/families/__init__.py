@@ -4,7 +4,7 @@ import re
 from types import MappingProxyType
 
 from diffulex.errors import unknown
-from diffulex.models.config import Config
+from diffulex.models.config_file import ConfigFile
 from diffulex.models.families.a2d import A2D
 from diffulex.models.families.diffusion_gemma import DIFFUSION_GEMMA
 from diffulex.models.families.dream import DIFFUCODER, DREAM, DREAM_REASONER
@@ -43,7 +43,7 @@ def family_named(name: str) -> Family:
     return FAMILIES[name]
 
 
-def detect_family(config: Config) -> Family:
+def detect_family(config: ConfigFile) -> Family:
     """Go by `architectures` where there is one, since different networks share a `model_type`."""
     # A model that is saved inside a training wrapper goes by the wrapper's name, or FSDP puts its own in front.
     architectures = [name.removeprefix("FSDP") for name in config.texts("architectures") if not _WRAPPER.match(name)]

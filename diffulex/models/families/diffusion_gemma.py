@@ -11,7 +11,7 @@ from diffulex.models.architecture import (
     ScaledRouting,
     TensorNames,
 )
-from diffulex.models.config import Config
+from diffulex.models.config_file import ConfigFile
 from diffulex.models.families.qwen import sliding_layers
 from diffulex.models.family import Family
 from diffulex.models.rope import rope_from
@@ -32,7 +32,7 @@ _DEFAULT_ROPE = {
 _GENERATION_KEYS = ("max_denoising_steps", "t_max", "t_min", "stability_threshold", "confidence_threshold")
 
 
-def _attention(text: Config, index: int, sliding: bool) -> AttentionSpec:
+def _attention(text: ConfigFile, index: int, sliding: bool) -> AttentionSpec:
     head_dim, kv_heads = text.whole("head_dim", 256), text.whole("num_key_value_heads", 4)
     if "per_layer_config" in text:
         layers = text.section("per_layer_config")
@@ -44,7 +44,7 @@ def _attention(text: Config, index: int, sliding: bool) -> AttentionSpec:
             text.whole("global_head_dim", 512),
             text.whole("num_global_key_value_heads", kv_heads, nullable=True),
         )
-    ropes = text.section("rope_parameters") if "rope_parameters" in text else Config(_DEFAULT_ROPE)
+    ropes = text.section("rope_parameters") if "rope_parameters" in text else ConfigFile(_DEFAULT_ROPE)
     return AttentionSpec(
         heads=text.whole("num_attention_heads"),
         kv_heads=kv_heads,
@@ -60,7 +60,7 @@ def _attention(text: Config, index: int, sliding: bool) -> AttentionSpec:
     )
 
 
-def _diffusion_gemma(config: Config) -> Architecture:
+def _diffusion_gemma(config: ConfigFile) -> Architecture:
     config.expect(tie_word_embeddings=True)
     text = config.section("text_config")
     text.expect(hidden_activation="gelu_pytorch_tanh", tie_word_embeddings=True, attention_k_eq_v=True)
@@ -97,7 +97,7 @@ def _diffusion_gemma(config: Config) -> Architecture:
     )
 
 
-def _strategy_defaults(config: Config, generation: Config) -> dict[str, Any]:
+def _strategy_defaults(config: ConfigFile, generation: ConfigFile) -> dict[str, Any]:
     return (
         {"canvas_length": config.whole("canvas_length", 256)}
         | generation.pick(**{key: key for key in _GENERATION_KEYS})

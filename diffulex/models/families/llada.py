@@ -1,7 +1,7 @@
 """LLaDA: Llama's computation with full attention, under OLMo's names."""
 
 from diffulex.models.architecture import Architecture, AttentionSpec, LayerSpec, TensorNames
-from diffulex.models.config import Config
+from diffulex.models.config_file import ConfigFile
 from diffulex.models.family import Family
 from diffulex.models.rope import read_rope
 
@@ -18,7 +18,7 @@ _NAMES = TensorNames(
 )
 
 
-def _llada(config: Config) -> Architecture:
+def _llada(config: ConfigFile) -> Architecture:
     # The config class can describe many networks besides the published one.
     config.expect(block_type="llama", activation_type="silu", block_group_size=1, rope=True, alibi=False)
     config.expect(layer_norm_type="rms", layer_norm_with_affine=True, bias_for_layer_norm=False, include_bias=False)

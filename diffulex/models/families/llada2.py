@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from diffulex.models.architecture import Architecture, ExpertsSpec, GroupedRouting, TensorNames
-from diffulex.models.config import Config
+from diffulex.models.config_file import ConfigFile
 from diffulex.models.families.llama import llama_layout
 from diffulex.models.family import Family, trained_block_size
 
@@ -17,7 +17,7 @@ _NAMES = TensorNames(
 )
 
 
-def _llada2(config: Config) -> Architecture:
+def _llada2(config: ConfigFile) -> Architecture:
     dense = llama_layout(
         config,
         qkv_bias=config.flag("use_qkv_bias"),
@@ -43,7 +43,7 @@ def _llada2(config: Config) -> Architecture:
     return replace(dense, layers=layers, names=_NAMES, norm_eps=config.number("rms_norm_eps", 1e-5))
 
 
-def _strategy_defaults(config: Config, generation: Config) -> dict[str, Any]:
+def _strategy_defaults(config: ConfigFile, generation: ConfigFile) -> dict[str, Any]:
     return {"confidence_from": "filtered"} | trained_block_size(config, generation)
 
 

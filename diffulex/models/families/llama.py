@@ -1,13 +1,13 @@
 """Llama, and the config layout that most other families share with it."""
 
 from diffulex.models.architecture import Architecture, AttentionSpec, LayerSpec
-from diffulex.models.config import Config
+from diffulex.models.config_file import ConfigFile
 from diffulex.models.family import Family
 from diffulex.models.rope import read_rope
 
 
 def llama_layout(
-    config: Config,
+    config: ConfigFile,
     *,
     qkv_bias: bool,
     out_bias: bool,
@@ -40,7 +40,7 @@ def llama_layout(
     )
 
 
-def llama(config: Config) -> Architecture:
+def llama(config: ConfigFile) -> Architecture:
     bias = config.flag("attention_bias")
     return llama_layout(config, qkv_bias=bias, out_bias=bias, qk_norm=False, mlp_bias=config.flag("mlp_bias"))
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from diffulex.models.architecture import Architecture
-from diffulex.models.config import Config
+from diffulex.models.config_file import ConfigFile
 from diffulex.models.families.llama import llama_layout
 from diffulex.models.family import Family
 
@@ -12,17 +12,17 @@ CHATML_STOPS = ("<|im_end|>", "<|endoftext|>")
 QWEN_KEYS = ("use_sliding_window", "sliding_window", "max_window_layers", "layer_types", "attention_bias", "use_mrope")
 
 
-def qwen2(config: Config) -> Architecture:
+def qwen2(config: ConfigFile) -> Architecture:
     # No key states these biases.
     return llama_layout(config, qkv_bias=True, out_bias=False, qk_norm=False)
 
 
-def qwen3(config: Config) -> Architecture:
+def qwen3(config: ConfigFile) -> Architecture:
     bias = config.flag("attention_bias")
     return llama_layout(config, qkv_bias=bias, out_bias=bias, qk_norm=True)
 
 
-def sliding_layers(config: Config, default: list[bool]) -> list[bool]:
+def sliding_layers(config: ConfigFile, default: list[bool]) -> list[bool]:
     """For each layer, whether `layer_types` gives it a sliding window."""
     types = config.texts("layer_types")
     if types and (len(types) != len(default) or set(types) - {"full_attention", "sliding_attention"}):
@@ -30,7 +30,7 @@ def sliding_layers(config: Config, default: list[bool]) -> list[bool]:
     return [kind == "sliding_attention" for kind in types] or default
 
 
-def _with_windows(architecture: Architecture, config: Config) -> Architecture:
+def _with_windows(architecture: Architecture, config: ConfigFile) -> Architecture:
     if not config.flag("use_sliding_window") or "sliding_window" not in config:
         return architecture
     first, window = config.whole("max_window_layers", 28, low=0), config.whole("sliding_window")

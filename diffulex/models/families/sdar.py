@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 from diffulex.models.architecture import Architecture, ExpertsSpec, SoftmaxRouting
-from diffulex.models.config import Config
+from diffulex.models.config_file import ConfigFile
 from diffulex.models.families.qwen import CHATML_STOPS, QWEN_KEYS, qwen3
 from diffulex.models.family import Family
 
 _TRAINING_KEYS = ("fuse_cross_entropy", "debug", "ep_size", "micro_forward", "skip_checkpoint", "use_deepep")
 
 
-def _sdar_moe(config: Config) -> Architecture:
+def _sdar_moe(config: ConfigFile) -> Architecture:
     dense = qwen3(config)
     # transformers 5 writes the count under the second name.
     count = config.whole("num_local_experts" if "num_local_experts" in config else "num_experts", low=0)

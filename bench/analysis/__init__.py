@@ -1,0 +1,1 @@
+"""What is made of stored runs: summaries, comparisons, tables and plots."""

@@ -1,0 +1,153 @@
+"""How two runs differ: in their settings, question by question, and beyond chance or not."""
+
+import hashlib
+import json
+from collections import Counter
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from diffulex.errors import UsageError
+
+from .. import store
+from ..config.settings import FORMAT, OUTPUT_OPTIONS, with_defaults
+from ..store import SAMPLES, SUMMARY, Record
+from . import report
+from .statistics import mcnemar, paired_interval
+
+_SECTIONS = ("model", "versions", "hardware")
+_FIGURES = ("samples", "errors", "accuracy", "accuracy_interval", "tpf", "tokens_per_second")
+_SAMPLE_KEYS = ("index", "task", "doc_hash", "doc", "prompt", "target", "response", "answer", "score")
+
+
+def compare(first: Path, second: Path) -> Record:
+    """Questions are paired by their content, so the runs may order or prompt them differently."""
+    (summary_a, lines_a), (summary_b, lines_b) = _read(first), _read(second)
+    by_task = any(len({sample["task"] for sample in lines}) > 1 for lines in (lines_a, lines_b))
+    samples_a, samples_b = _keyed(lines_a, by_task), _keyed(lines_b, by_task)
+    pairs = [
+        (a, b) for key, a in samples_a.items() if (b := samples_b.get(key)) and None not in (a["score"], b["score"])
+    ]
+    if not pairs:
+        raise UsageError(f"{first} and {second} have no scored question in common.")
+    differences = [b["score"] - a["score"] for a, b in pairs]
+    gained, lost = sum(each > 0 for each in differences), sum(each < 0 for each in differences)
+    with_files = "files" in summary_a["model"] and "files" in summary_b["model"]
+    facts_a, facts_b = _facts(summary_a, with_files), _facts(summary_b, with_files)
+    return {
+        "format": FORMAT,
+        "runs": [
+            {"folder": str(folder), **{name: summary[name] for name in _FIGURES}, "unpaired": len(samples) - len(pairs)}
+            for folder, summary, samples in ((first, summary_a, samples_a), (second, summary_b, samples_b))
+        ],
+        "differences": {
+            key: [facts_a.get(key), facts_b.get(key)]
+            for key in facts_a | facts_b
+            if facts_a.get(key) != facts_b.get(key)
+        },
+        "paired": len(pairs),
+        "changed_responses": sum((a["response"], a["answer"]) != (b["response"], b["answer"]) for a, b in pairs),
+        "accuracy_difference": fmean(differences),
+        "interval": list(paired_interval(differences)),
+        "gained": gained,
+        "lost": lost,
+        "mcnemar_p": mcnemar(gained, lost),
+        "flipped": [
+            {"task": a["task"], "doc": a["doc"], "target": a["target"]}
+            | {name: [a[name], b[name]] for name in ("index", "score", "answer", "response")}
+            for a, b in pairs
+            if a["score"] != b["score"]
+        ],
+    }
+
+
+def _read(path: Path) -> tuple[Record, list[Record]]:
+    folder = path.parent if path.name in (SUMMARY, SAMPLES) else path
+    if not (folder / SUMMARY).is_file():
+        if (folder / store.RUN).is_file():
+            raise UsageError(f"{folder} is unfinished. To complete it: {report.resume_command(folder)}")
+        inside = sorted(folder.glob(f"*/{SUMMARY}"))
+        hint = f" Name one of the runs in it, such as {inside[-1].parent}." if inside else ""
+        raise UsageError(f"{folder} is not a run's folder: it has no {SUMMARY}.{hint}")
+    summary = store.read_record(folder / SUMMARY, [*_FIGURES, *_SECTIONS, "settings", "data_hash", "prompt_hash"])
+    samples = store.read_lines(folder / SAMPLES, _SAMPLE_KEYS)
+    if len(samples) != (expected := summary["samples"] + summary["errors"]):
+        raise UsageError(f"{folder / SAMPLES} holds {len(samples)} samples, but its summary counts {expected}.")
+    return summary, samples
+
+
+def _keyed(samples: list[Record], by_task: bool) -> dict[tuple[str, int], Record]:
+    """A question that occurs several times pairs in order. Tasks can share questions, hence `by_task`."""
+    keyed, seen = {}, Counter[str]()
+    for sample in samples:
+        question = sample["doc_hash"] + (sample["task"] if by_task else "")
+        keyed[question, seen[question]] = sample
+        seen[question] += 1
+    return keyed
+
+
+def _facts(summary: Record, with_files: bool) -> dict[str, Any]:
+    settings = with_defaults(summary["settings"])
+    facts = {key: value for key, value in settings.items() if key.partition(".")[2] not in OUTPUT_OPTIONS}
+    facts |= {f"{section}.{key}": value for section in _SECTIONS for key, value in summary[section].items()}
+    files = facts.pop("model.files", {})
+    for part in files if with_files else ():
+        facts[f"model.{part}_files_hash"] = hashlib.sha256(json.dumps(files[part]).encode()).hexdigest()
+    return facts | {key: summary[key] for key in ("data_hash", "prompt_hash")}
+
+
+def print_comparison(result: Record, most_flips: int) -> None:
+    runs = dict(zip("AB", result["runs"], strict=True))
+    report.print_table(
+        ["run", "folder", "accuracy (95%)", "tpf", "tokens/s"],
+        (
+            [
+                name,
+                run["folder"],
+                report.accuracy(run["accuracy"], run["accuracy_interval"]),
+                report.number(run["tpf"]),
+                report.number(run["tokens_per_second"], 1),
+            ]
+            for name, run in runs.items()
+        ),
+    )
+    print()
+    if differences := result["differences"]:
+        rows = (
+            [key, *(_brief(each, 12 if "hash" in key else 200) for each in pair)] for key, pair in differences.items()
+        )
+        report.print_table(["what differs", "A", "B"], rows)
+    else:
+        print("The settings, data, versions and hardware are the same.")
+    if flipped := result["flipped"][:most_flips]:
+        print()
+        report.print_table(["sample", "better in", "A's answer", "B's answer", "question"], map(_flip_row, flipped))
+    if more := len(result["flipped"]) - len(flipped):
+        print(f"{more} more flipped. --flips N lists them.")
+    low, high = (100 * end for end in result["interval"])
+    print(f"\n{result['paired']} paired questions, {result['changed_responses']} with another response.")
+    for name, run in runs.items():
+        if run["unpaired"]:
+            print(f"{run['unpaired']} samples of {name} are left out: they failed, or the other run lacks them.")
+    print(f"B - A: {100 * result['accuracy_difference']:+.1f} points (paired 95% interval {low:+.1f} to {high:+.1f}).")
+    verdict = "beyond chance" if result["mcnemar_p"] < 0.05 else "within chance"
+    print(
+        f"B gains {result['gained']} and loses {result['lost']}: "
+        f"McNemar's exact p = {result['mcnemar_p']:.3g}, {verdict} at the 5% level."
+    )
+
+
+def _flip_row(flip: Record) -> list[str]:
+    texts = [value for value in flip["doc"].values() if isinstance(value, str)]
+    question = next((text for text in texts if " " in text), flip["task"])
+    return [
+        "/".join(map(str, dict.fromkeys(flip["index"]))),
+        "B" if flip["score"][1] > flip["score"][0] else "A",
+        *(_brief(answer, 16) for answer in flip["answer"]),
+        _brief(question, 60),
+    ]
+
+
+def _brief(value: Any, most: int) -> str:
+    text = report.shown(value)
+    return text if len(text) <= most else text[: most - 3] + "..."

@@ -1,0 +1,125 @@
+"""What a benchmark run is asked to do."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Self
+
+from diffulex.engine_options import EngineOptions
+from diffulex.errors import UsageError, unknown
+from diffulex.options import Checked, option, options_of
+
+if TYPE_CHECKING:
+    from diffulex.profiler import ProfilerOptions
+
+
+"""The version of config files, and of every file in a run's or a sweep's folder."""
+
+COMMAND_LINE = "command line"
+
+# These say where results go, and have no bearing on them.
+OUTPUT_OPTIONS = ("output_dir", "use_run_subdirectory", "save_results", "original_files", "resume")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalOptions(Checked):
+    """The `eval:` section."""
+
+    dataset_name: str = option("gsm8k", "Names of lm-eval tasks or groups, with commas between them.")
+    dataset_data_files: str | None = option(None, "Local data: one file, or a folder of the data set's splits.")
+    dataset_columns: Mapping[str, str] | None = option(None, "For a field of the task, your column that holds it.")
+    allow_faulty_data: bool = option(False, "Only warn of local rows that can't be scored, as for the Hub's.")
+    dataset_limit: int | None = option(None, "Run only this many documents of each task, from the first.", low=1)
+    include_path: str | None = option(None, "A folder of your own lm-eval task files.")
+    metric: str | None = option(None, "What counts as accuracy, as METRIC, FILTER or METRIC,FILTER.")
+    confirm_run_unsafe_code: bool = option(False, "Let a task run generated code on this machine.")
+
+    num_fewshot: int | None = option(None, "Solved examples in each prompt. By default the task's number.", low=0)
+    apply_chat_template: bool = option(False, "Put each prompt in the tokenizer's chat template.")
+    chat_template_kwargs: Mapping[str, Any] | None = option(None, "Variables for the chat template.")
+    fewshot_as_multiturn: bool = option(True, "In a chat template, give each example its own turns.")
+    system_instruction: str | None = option(None, "Text to put before each prompt.")
+    add_bos_token: bool | None = option(None, "Start with the BOS token. By default as the tokenizer or template does.")
+
+    max_tokens: int | None = option(None, "Most tokens of an answer. By default the task's limit, or 256.", low=1)
+    temperature: float | None = option(None, "0 decodes greedily. By default the task's, or 0.", low=0)
+    top_p: float | None = option(None, "By default the task's.", low=0, high=1)
+    top_k: int | None = option(None, "By default the task's.", low=0)
+    prefer_task_settings: bool = option(False, "Use the four settings above only where the task has none of its own.")
+    max_nfe: int | None = option(None, "Stop an answer after this many predicting forwards.", low=1)
+    max_repetition_run: int | None = option(None, "Stop an answer on this many equal tokens in a row.", low=1)
+    ignore_eos: bool = option(False, "Treat the EOS as an ordinary token.")
+    think_end_token: str | None = option(None, "Score only what follows this text, or this token id.")
+    seed: int = option(1234, "Seed of the few-shot examples, and of each document's draws.")
+    mc_num: int = option(128, "Most maskings of a block for a diffusion model's log-likelihood.", low=1)
+
+    trace: bool = option(False, "Store when and why each token was written, for --explain.")
+    output_dir: str = option("benchmark_results", "Where each run gets its folder.")
+    use_run_subdirectory: bool = option(True, "If false, the run is written into output_dir itself.")
+    save_results: bool = option(True, "If false, only the table is printed.")
+    original_files: bool = option(False, "Also write the original Diffulex's result files.")
+    resume: str | None = option(None, "The folder of a run or a sweep to complete.")
+
+    def __post_init__(self) -> None:
+        if type(self.think_end_token) is int:
+            object.__setattr__(self, "think_end_token", str(self.think_end_token))
+        super().__post_init__()
+        columns = {} if self.dataset_columns is None else self.dataset_columns
+        if not isinstance(columns, Mapping) or not all(type(name) in (str, int) for name in columns.values()):
+            raise UsageError(f"dataset_columns must map the task's fields to your columns' names, not {columns!r}.")
+        if columns and not self.dataset_data_files:
+            raise UsageError("dataset_columns names the columns of eval.dataset_data_files, which is not set.")
+        if not isinstance(self.chat_template_kwargs, Mapping | None):
+            raise UsageError(f"chat_template_kwargs must be a mapping, not {self.chat_template_kwargs!r}.")
+        if not self.task_names:
+            raise UsageError("dataset_name names no task.")
+
+    @property
+    def task_names(self) -> list[str]:
+        return list(dict.fromkeys(name.strip() for name in self.dataset_name.split(",") if name.strip()))
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchConfig:
+    """One run, composed but not yet checked against its checkpoint."""
+
+    model: str
+    engine: Mapping[str, Any]
+    """Keyword arguments for `Diffulex`."""
+    eval: EvalOptions
+    origins: Mapping[str, str] = field(default_factory=dict)
+    """For keys such as "engine.block_size", where the value was written."""
+    swept: Mapping[str, Any] = field(default_factory=dict)
+    """In a sweep, the overrides that set this point apart."""
+    warnings: tuple[str, ...] = ()
+    profiler: "ProfilerOptions | None" = None
+
+    @classmethod
+    def of(cls, engine: Mapping[str, Any], evaluation: Mapping[str, Any], origins: Mapping[str, str]) -> Self:
+        """From the two sections in this project's own keys. `engine` holds `model_path` as well."""
+        options, declared = dict(engine), options_of(EvalOptions)
+        model = options.pop("model_path", None)
+        try:
+            if not isinstance(model, str):
+                hint = " Rename engine.model." if "model" in options else ""
+                raise UsageError(f"engine.model_path must be a Hub id, a folder or 'demo', not {model!r}.{hint}")
+            for key in evaluation:
+                if key not in declared:
+                    raise unknown("eval option", key, declared)
+            return cls(model=model, engine=options, eval=EvalOptions(**evaluation), origins=dict(origins))
+        except UsageError as error:
+            raise located(error, origins) from None
+
+
+def with_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored run's settings by dotted key, with the options that have been added since at their defaults."""
+    sections = {"engine": options_of(EngineOptions), "eval": options_of(EvalOptions)}
+    defaults = {f"{section}.{name}": each.default for section in sections for name, each in sections[section].items()}
+    return {**settings, **{key: default for key, default in defaults.items() if key not in settings}}
+
+
+def located(error: UsageError, origins: Mapping[str, str]) -> UsageError:
+    """The same error, led by the file and line of the setting that it names first."""
+    places = {key.partition(".")[2]: origin for key, origin in origins.items()}
+    words = (word.strip("'.,:").rpartition(".")[2] for word in str(error).split()[:4])
+    origin = next((places[word] for word in words if word in places), COMMAND_LINE)
+    return error if origin == COMMAND_LINE else UsageError(f"{origin}: {error}")

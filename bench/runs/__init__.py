@@ -1,0 +1,1 @@
+"""Planning runs, giving them folders, and carrying them out."""

@@ -1,0 +1,143 @@
+"""Everything about a run that can be known, and refused, before any weight is read."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lm_eval.api.group import Group
+
+from diffulex.config import Config, resolve_config
+from diffulex.errors import UsageError
+from diffulex.loading import load_tokenizer
+from diffulex.parallel.devices import check_devices
+
+from ..config.interpolation import to_yaml
+from ..config.notices import noted
+from ..config.settings import FORMAT, OUTPUT_OPTIONS, BenchConfig, located
+from ..store import Record
+from ..tasks import Document, digest, load_documents
+from ..tasks.headline import Headline, headline
+from ..tasks.queries import DEFAULTS, Query, Translator, generation_settings
+from ..tasks.scoring import plain
+from . import provenance
+
+_PATHS = ("model_path", "tokenizer_path", "lora_path", "dataset_data_files", "include_path")
+_UNSEEN_IN_PROMPTS = (*DEFAULTS, *OUTPUT_OPTIONS, "max_nfe", "max_repetition_run", "mc_num", "think_end_token", "trace")
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    config: BenchConfig
+    engine: Config
+    documents: list[Document]
+    queries: list[list[Query]]
+    """For each document."""
+    headlines: dict[str, Headline]
+    warnings: list[str]
+
+    @property
+    def groups(self) -> dict[str, Group]:
+        return {group.name: group for document in self.documents for group in document.groups}
+
+    def settings(self) -> dict[str, tuple[Any, str]]:
+        """Each effective setting by its dotted key, with where it came from."""
+        engine = {"model_path": (self.config.model, "given"), **self.engine.settings()}
+        evaluation = {name: (value, "eval") for name, value in vars(self.config.eval).items()} | self._of_tasks()
+        found = {}
+        for section, values in (("engine", engine), ("eval", evaluation)):
+            for name, (value, source) in values.items():
+                key = "task.stop" if (section, name) == ("eval", "stop") else f"{section}.{name}"
+                origin = self.config.origins.get(key, "default" if source == "eval" else source)
+                found[key] = (plain(_absolute(name, value)), origin if source in ("given", "eval") else source)
+        return found
+
+    def record(self) -> Record:
+        """The run's identity: run.json, and the second half of summary.json."""
+        settings = self.settings()
+        return {
+            "format": FORMAT,
+            "model": provenance.model(self.engine),
+            "seed": self.config.eval.seed,
+            "data_hash": digest([document.content for document in self.documents]),
+            "prompt_hash": digest([digest(query.prompt_ids) for queries in self.queries for query in queries]),
+            "warnings": self.warnings,
+            "resumes": 0,
+            "versions": provenance.versions(),
+            "hardware": provenance.hardware(self.engine),
+            "settings": {key: value for key, (value, _) in settings.items()},
+            "origins": {key: origin for key, (_, origin) in settings.items()},
+        }
+
+    def resolved_config(self) -> str:
+        """A config file that repeats this run from any folder, whatever later versions take as defaults."""
+        engine: Record = {"model_path": self.config.model}
+        for name, (value, source) in self.engine.settings().items():
+            if name != "device" or source == "given":
+                # A strategy's own kinds of value have no YAML, and stay as they were written or defaulted.
+                if isinstance(value, str | int | float | None):
+                    engine[name] = value
+                elif source == "given":
+                    engine[name] = self.config.engine[name]
+        sections = {"engine": engine, "eval": vars(self.config.eval) | {"resume": None}}
+        document = {key: {name: _absolute(name, value) for name, value in sections[key].items()} for key in sections}
+        return to_yaml({"format": FORMAT, **plain(document)})
+
+    def _of_tasks(self) -> dict[str, tuple[Any, str]]:
+        """What the tasks have a say in. Where they differ, the value is a mapping by task."""
+        options, by_name = self.config.eval, dict[str, dict[str, tuple[Any, str]]]()
+        for task in dict.fromkeys(document.task for document in self.documents):
+            own = {
+                "num_fewshot": (task.config.num_fewshot, "task" if options.num_fewshot is None else "eval"),
+                "metric": (str(self.headlines[task.task_name]), "task" if options.metric is None else "eval"),
+            }
+            if task.OUTPUT_TYPE == "generate_until":
+                own |= generation_settings(task.config.generation_kwargs or {}, options)
+            for name, setting in own.items():
+                by_name.setdefault(name, {})[task.task_name] = setting
+        merged = {}
+        for name, by_task in by_name.items():
+            first, *others = by_task.values()
+            same = all(other == first for other in others)
+            merged[name] = first if same else ({task: value for task, (value, _) in by_task.items()}, "task")
+        return merged
+
+
+def plan_all(points: Sequence[BenchConfig], shown: set[str]) -> list[RunPlan]:
+    """Points with the same prompts share their documents."""
+    plans, loaded = [], dict[str, tuple[list[Document], list[str]]]()
+    for point in points:
+        options = point.eval
+        with noted(shown) as warnings:
+            try:
+                engine = resolve_config(point.model, point.engine)
+                if engine.options.ray_address is None:
+                    check_devices(engine)
+            except UsageError as error:
+                raise located(error, point.origins) from None
+            translator = Translator(engine, load_tokenizer(engine.model), options)
+            prompting = {name: value for name, value in vars(options).items() if name not in _UNSEEN_IN_PROMPTS}
+            key = digest([prompting, options.apply_chat_template and str(engine.model.tokenizer_location.folder)])
+            if key not in loaded:
+                with noted(set()) as of_tasks:  # the block around it shows them
+                    loaded[key] = load_documents(options, translator.render), of_tasks
+            documents, of_tasks = loaded[key]
+            requests = [[each for each in doc.instances for _ in range(each.repeats or 1)] for doc in documents]
+            flat = iter(translator.queries(instance for instances in requests for instance in instances))
+            queries = [[next(flat) for _ in instances] for instances in requests]
+        tasks = dict.fromkeys(document.task for document in documents)
+        headlines = {task.task_name: headline(task, options.metric) for task in tasks}
+        noticed = list(dict.fromkeys([*point.warnings, *warnings, *of_tasks]))
+        plans.append(RunPlan(point, engine, documents, queries, headlines, noticed))
+    return plans
+
+
+def _absolute(name: str, value: Any) -> Any:
+    if name == "decoding_strategy" and ".py:" in value:
+        file, _, cls = value.rpartition(":")
+        return f"{Path(file).expanduser().resolve()}:{cls}"
+    if name in _PATHS and value and value != "demo" and Path(value).expanduser().exists():
+        # Not resolved: an adapter is recognised by the name of its folder, which may be a link.
+        return os.path.abspath(Path(value).expanduser())
+    return value

@@ -1,0 +1,116 @@
+"""`diffulex bench` from its composed configs on: one run, a sweep, or a dry run."""
+
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, nullcontext
+from pathlib import Path
+
+from diffulex import Diffulex
+from diffulex.mishaps import cause_of
+from diffulex.terminal import printable
+
+from .. import store
+from ..analysis import report, sweep
+from ..config.notices import noted
+from ..config.settings import BenchConfig
+from ..store import Record
+from . import folders
+from .execute import complete
+from .plan import RunPlan, plan_all
+
+
+class _Engines:
+    """One engine at a time, which keeps its weights from point to point where it can."""
+
+    def __init__(self, shown: set[str], warnings: list[str]) -> None:
+        self._llm: Diffulex | None = None
+        self._shown, self._warnings = shown, warnings
+
+    def __call__(self, plan: RunPlan) -> Diffulex:
+        with noted(self._shown) as warnings:
+            if self._llm is not None and self._llm.config.model.name == plan.config.model:
+                self._llm.reconfigure(**plan.config.engine)
+            else:
+                self.close()
+                self._llm = Diffulex(plan.config.model, **plan.config.engine)
+        self._warnings += warnings
+        return self._llm
+
+    def close(self) -> None:
+        if self._llm is not None:
+            self._llm.exit()
+            self._llm = None
+
+
+def run(points: Sequence[BenchConfig], dry_run: bool = False) -> int:
+    """Gives the exit status: 1 if a sample failed or the run was cut short. Every point is checked first."""
+    shown: set[str] = set()
+    options = points[0].eval
+    root = Path(options.resume).expanduser() if options.resume else None
+    saves = options.save_results or root is not None
+    try:
+        with ExitStack() as stack:
+            plans, on_resuming = plan_all(points, shown), list[str]()
+            if root is not None:
+                if root.is_dir() and not dry_run:
+                    stack.enter_context(store.locked(root))
+                with noted(shown) as on_resuming:
+                    each_folder = folders.reopen(plans, root)
+            if dry_run:
+                for plan in plans:
+                    first = plan.queries[0][0]
+                    report.print_plan(plan.config.swept, plan.settings(), first.instance.args[0], first.prompt_ids)
+                return 0
+            if root is None:
+                parent = options.output_dir if saves else stack.enter_context(tempfile.TemporaryDirectory())
+                root, each_folder = stack.enter_context(folders.create(plans, Path(parent).expanduser()))
+            summaries = _complete_all(plans, each_folder, shown, on_resuming)
+            if len(plans) > 1:
+                report.print_sweep(sweep.conclude(root, summaries))
+            else:
+                report.print_run(summaries[0])
+    except KeyboardInterrupt:
+        if saves and root is not None:
+            print(f"\nInterrupted. To go on: {report.resume_command(root)}", file=sys.stderr)
+        raise
+    except Exception as error:
+        if not saves or root is None or (cause := cause_of(error)) is None:
+            raise
+        print(f"error: {cause} What has finished is kept. To go on: {report.resume_command(root)}", file=sys.stderr)
+        return 1
+    if saves:
+        print(f"Results: {printable(root)}")
+    if errors := sum(summary["errors"] for summary in summaries):
+        cause = printable(next(summary["first_error"] for summary in summaries if summary["errors"]))
+        total = sum(len(plan.documents) for plan in plans)
+        print(f"error: {errors} of {total} samples failed, and are left out of the accuracy. {cause}", file=sys.stderr)
+        if saves:
+            print(f"To try them again: {report.resume_command(root)}", file=sys.stderr)
+    return 1 if errors else 0
+
+
+def _complete_all(
+    plans: Sequence[RunPlan], each_folder: Sequence[Path], shown: set[str], on_resuming: Sequence[str]
+) -> list[Record]:
+    """The summary of each run, in the order of the plans."""
+    summaries: dict[int, Record] = {}
+    warnings: list[str] = []
+    sweeps = len(plans) > 1
+    with closing(_Engines(shown, warnings)) as engines:
+        for index in _by_weights(plans):
+            if sweeps:
+                print(f"[{len(summaries) + 1}/{len(plans)}] {report.label(plans[index].config.swept)}", file=sys.stderr)
+            warnings[:] = on_resuming
+            # A sweep's point can also be resumed by itself, under its own lock.
+            with store.locked(each_folder[index]) if sweeps else nullcontext():
+                summaries[index] = complete(plans[index], each_folder[index], engines, warnings)
+    return [summaries[index] for index in range(len(plans))]
+
+
+def _by_weights(plans: Sequence[RunPlan]) -> list[int]:
+    """An order in which the points that share weights follow one another."""
+    first = [
+        next(i for i, other in enumerate(plans) if plan.engine.shares_weights_with(other.engine)) for plan in plans
+    ]
+    return sorted(range(len(plans)), key=first.__getitem__)

@@ -1,0 +1,40 @@
+"""The tasks that this package adds, each as a few changes to one of lm-eval's."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lm_eval.tasks.hendrycks_math import utils as math_utils
+
+UNPARSED = "[invalid]"
+"""What lm-eval's filters give when they find no answer."""
+
+
+class Derived(NamedTuple):
+    base: str
+    changes: Mapping[str, Any]
+    data: str | None = None
+
+
+def _last_boxed(responses: list[list[str]], docs: list[dict[str, Any]]) -> list[str]:
+    boxes = (math_utils.last_boxed_only_string(each[0]) or "" for each in responses)
+    return [math_utils.remove_boxed(box) if box.startswith(("\\boxed{", "\\boxed ")) else UNPARSED for box in boxes]
+
+
+def _is_equivalent(doc: Mapping[str, Any], answers: list[str]) -> dict[str, int]:
+    return {"exact_match": int(math_utils.is_equiv(answers[0], doc["answer"]))}
+
+
+DERIVED = {
+    "demo": Derived("gsm8k", {"num_fewshot": 0}, data=str(Path(__file__).parents[1] / "demo" / "data")),
+    "math500_boxed": Derived(
+        "hendrycks_math500",
+        {
+            "doc_to_text": "Problem: {{problem}}\nThink step by step, and put the answer in \\boxed{}.\nSolution:",
+            "doc_to_target": "{{solution}}",
+            "generation_kwargs": {"until": ["Problem:"], "do_sample": False, "max_gen_toks": 1024},
+            "filter_list": [{"name": "boxed", "filter": [{"function": "custom", "filter_fn": _last_boxed}]}],
+            "process_results": _is_equivalent,
+        },
+    ),
+}

@@ -1,0 +1,108 @@
+"""One document's outputs, scored by its task, as a line of samples.jsonl."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from diffulex.outputs import Output
+
+from ..config.settings import FORMAT
+from ..store import Record
+from . import Document, digest
+from .derived import UNPARSED
+from .headline import Headline
+from .queries import Query
+
+
+class Answer(NamedTuple):
+    query: Query
+    output: Output
+    response: Any
+
+
+def plain(value: Any) -> Any:
+    """As it would come back from a file, so that a resumed run aggregates the same values."""
+
+    def convert(other: Any) -> Any:
+        return other.tolist() if isinstance(other, np.generic | np.ndarray) else str(other)
+
+    return json.loads(json.dumps(value, default=convert))
+
+
+def score(document: Document, answers: Sequence[Answer], main: Headline, elapsed: float) -> Record:
+    """A document with a failed request has an `error` and no score."""
+    first, task = answers[0], document.task
+    error = next((answer.output.error for answer in answers if answer.output.error), None)
+    verdict: Record = {"answer": None, "score": None, "metrics": {}, "unparsed": []}
+    if error is None:
+        try:
+            verdict = _judge(document, answers, main)
+        except Exception as raised:  # the task's own code, on whatever the model wrote
+            error = f"The task's scorer raised {type(raised).__name__}: {raised}"
+    sample = {
+        "format": FORMAT,
+        "index": document.index,
+        "task": task.task_name,
+        "doc_id": first.query.instance.doc_id,
+        "doc_hash": digest(document.content),
+        "doc": document.content,
+        "prompt": first.query.instance.args[0],
+        "target": task.doc_to_target(document.content),
+        "response": first.response if first.query.generates else None,
+        **verdict,
+        "error": error,
+        "elapsed": elapsed,
+        "requests": [_request(answer) for answer in answers],
+    }
+    return plain(sample)
+
+
+def _judge(document: Document, answers: Sequence[Answer], main: Headline) -> Record:
+    # Copies, since the points of a sweep share their documents.
+    instances = [
+        dataclasses.replace(each, resps=[a.response for a in answers if a.query.instance is each], filtered_resps={})
+        for each in document.instances
+    ]
+    verdict: Record = {"answer": None, "score": None, "metrics": {}, "unparsed": []}
+    for ensemble in document.task._filters:
+        ensemble.apply(instances)
+        filtered = [instance.filtered_resps[ensemble.name] for instance in instances]
+        metrics = plain(document.task.process_results(document.content, filtered))
+        verdict["metrics"] |= {f"{name},{ensemble.name}": value for name, value in metrics.items()}
+        if isinstance(filtered[0], str) and filtered[0].strip() in (UNPARSED, ""):
+            verdict["unparsed"].append(ensemble.name)
+        if ensemble.name == main.filter:
+            verdict["answer"] = filtered[0] if answers[0].query.generates else _choice(answers, main)
+            # A metric may report under other names than its own, as pass_at_k does.
+            value = metrics.get(main.metric, next(iter(metrics.values()), None)) if main.metric else None
+            verdict["score"] = float(value) if isinstance(value, int | float) and 0 <= value <= 1 else None
+    return verdict
+
+
+def _choice(answers: Sequence[Answer], main: Headline) -> int | None:
+    """The likeliest choice, if that is what the metric goes by."""
+    if main.metric != "acc" or len(answers) < 2:
+        return None
+    asked = [answer for answer in answers if answer.query.instance.args[0]] or answers
+    return max(asked, key=lambda answer: answer.response[0]).query.instance.idx
+
+
+def _request(answer: Answer) -> Record:
+    query, output, response = answer
+    if query.generates:
+        own = {"response": response, "token_ids": output.token_ids, "finish_reason": output.finish_reason}
+        own["filled"] = len(output.full_response)
+    else:
+        logprob, is_greedy = response or (None, None)
+        own = {"continuation": query.instance.args[1], "loglikelihood": logprob, "is_greedy": is_greedy}
+    return own | {
+        "seed": query.params.seed,
+        "prompt_tokens": output.prompt_tokens,
+        "nfe": output.nfe,
+        "positions_computed": output.positions_computed,
+        "preemptions": output.preemptions,
+        "seconds": output.seconds,
+    }

@@ -1,0 +1,74 @@
+"""The ops in PyTorch: what runs anywhere, and the twins that the Triton and C kernels are held to.
+
+On a CPU a small op costs more to call than to compute, so these use as few as they can, and work in place.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from diffulex.kernels.batch import Batch
+from diffulex.kernels.linear import Activation, Experts, Linear, packed, product
+from diffulex.kernels.ops import Attention, Ops
+from diffulex.kernels.pool import Pool
+from diffulex.kernels.torch.attention import TorchAttention, inverse_rms
+
+_EXPERT_ELEMENTS = 2**23
+"""The most that the experts' inputs or outputs hold at once."""
+
+
+class TorchOps(Ops):
+    name = "torch"
+    capturable = False
+
+    def pack(self, model: nn.Module) -> None:
+        for module in model.modules():
+            if isinstance(module, Linear):
+                module.repack(packed(module.weight), product)
+            elif isinstance(module, Experts):
+                module.pack()
+
+    def norm(self, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+        normed = x * inverse_rms(x, eps)
+        normed = normed if x.dtype == torch.float32 else normed.to(x.dtype)
+        return normed if weight is None else normed.mul_(weight)
+
+    def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        return self.norm(x.add_(residual), weight, eps), x
+
+    def act_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        return (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")).mul_(up)
+
+    def experts(self, x: Tensor, experts: Experts, chosen: Tensor, weights: Tensor) -> Tensor:
+        (rows, hidden), picks = x.shape, chosen.shape[1]
+        if not rows:
+            return torch.empty_like(x)
+        if rows > (most := max(1, _EXPERT_ELEMENTS // (picks * hidden))):
+            parts = zip(x.split(most), chosen.split(most), weights.split(most), strict=True)
+            return torch.cat([self.experts(part, experts, *routing) for part, *routing in parts])
+        by_expert, order = chosen.flatten().sort(stable=True)
+        used, counts = by_expert.unique_consecutive(return_counts=True)
+        outputs = self._grouped_mlp(x, order // picks, experts, used, counts).float()
+        # A bag for each token gathers, weighs and sums its outputs in one pass.
+        bags = order.argsort().view(rows, picks)
+        return F.embedding_bag(bags, outputs, mode="sum", per_sample_weights=weights.float()).to(x.dtype)
+
+    def _grouped_mlp(self, x: Tensor, sources: Tensor, experts: Experts, used: Tensor, counts: Tensor) -> Tensor:
+        """x[sources], of which the first counts[0] rows go through expert used[0], and so on."""
+        ups, downs = zip(*experts.matrices(used.tolist()), strict=True)
+        sizes = counts.tolist()
+        inner = torch.cat(list(map(product, x.index_select(0, sources).split(sizes), ups)))
+        return torch.cat(list(map(product, self.act_mul(inner, experts.activation).split(sizes), downs)))
+
+    def attention(self, batch: Batch, pool: Pool) -> Attention:
+        return TorchAttention(batch, pool)
+
+    def argmax_confidence(self, logits: Tensor, num_tokens: int, banned: Tensor) -> tuple[Tensor, Tensor]:
+        scores = logits.float().contiguous()
+        scores[:, num_tokens:] = -torch.inf
+        column = banned.clamp(0, scores.shape[1] - 1)[:, None]
+        scores.scatter_(1, column, scores.gather(1, column).masked_fill_(column == banned[:, None], -torch.inf))
+        # NumPy's argmax is vectorised, and about seven times as fast as PyTorch's.
+        ids = torch.from_numpy(scores.numpy().argmax(1)) if scores.is_cpu else scores.argmax(1)
+        return ids, torch.softmax(scores, 1, out=scores).gather(1, ids[:, None])[:, 0]

@@ -1,0 +1,149 @@
+"""Real ranks on gloo."""
+
+import dataclasses
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from diffulex import SamplingParams, UsageError
+from diffulex.engine.runner import Runner
+from diffulex.kernels.pool import page_bytes
+from diffulex.parallel.tensor import leader
+from support import answer, checkpoint, load, run_golden
+from support.parallel import (
+    DENSE,
+    LORA,
+    MOE,
+    OWN_STRATEGY,
+    Golden,
+    assert_only_loopback,
+    descendants,
+    is_alive,
+    script,
+    wait_for,
+)
+
+
+@pytest.fixture(scope="module")
+def dense(tmp_path_factory):
+    golden = Golden(DENSE, tmp_path_factory.mktemp("dense"), tensor_parallel_size=2)
+    with golden.llm:
+        yield golden
+    assert not any(map(is_alive, golden.processes))
+
+
+def test_a_dense_model_gives_the_golden_tokens(dense):
+    dense.check_with_and_without_preemption()
+
+
+def test_without_the_override_the_mask_id_is_the_wrong_one(dense):
+    with pytest.raises(AssertionError):
+        run_golden(dense.single(mask_token_id=None), dense.file["cases"])
+
+
+def test_lora_beside_another_engine_until_its_worker_is_killed(dense, tmp_path):
+    lora = Golden(LORA, tmp_path, tensor_parallel_size=2)
+    with lora.llm as llm:
+        lora.check_with_and_without_preemption()
+        llm.add_request([1, 2, 3], SamplingParams(0, 64, ignore_eos=True))
+        llm.step()
+        (worker,) = lora.processes
+        worker.kill()
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match=f"rank 1 failed. Process {worker.pid} was killed by SIGKILL"):
+                llm.step()
+    run_golden(dense.reconfigure(), dense.file["cases"][:1])
+
+
+def test_experts_and_soft_inputs_and_shared_threads(tmp_path):
+    torch.set_num_threads(2)
+    try:
+        moe = Golden(MOE, tmp_path, tensor_parallel_size=2)
+        with moe.llm:
+            assert torch.get_num_threads() == 1
+            moe.check_with_and_without_preemption()
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(1)
+
+
+def test_only_loopback_is_used(dense):
+    assert_only_loopback(dense.processes)
+    listeners = [each for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN]
+    assert {each.laddr.ip for each in listeners} == {"127.0.0.1"}
+    assert not torch.distributed.is_initialized()
+
+
+def test_sampling_with_a_strategy_that_the_workers_do_not_know(dense, tmp_path):
+    (tmp_path / "own.py").write_text(OWN_STRATEGY)
+    own = f"{tmp_path}/own.py:OneByOne"
+    params = SamplingParams(0.8, 6, seed=1, top_p=0.9)
+    (output,) = dense.reconfigure(decoding_strategy=own).generate([[5, 6, 7]], params)
+    assert output.error is None
+    assert answer(output) == answer(dense.single(decoding_strategy=own).generate([[5, 6, 7]], params)[0])
+
+
+def test_the_pool_fits_the_tightest_rank(dense, monkeypatch):
+    monkeypatch.setattr(Runner, "usable_memory", lambda *_: 1 << 60)  # on rank 0 only
+    runner = dense.llm._backend.runner
+    assert 0 < runner.usable_memory(0.9) <= psutil.virtual_memory().total // 2
+    page = page_bytes(runner.model.attention_shapes, 32, torch.float32)
+    stats = dense.reconfigure(num_pages=None, max_num_reqs=1 << 30).stats()
+    assert 0 < stats.num_pages * page < psutil.virtual_memory().total // 2
+
+
+def test_the_engine_works_on_after_ctrl_c_in_a_forward(dense, monkeypatch, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+    llm, forward = dense.reconfigure(), Runner.forward
+
+    def interrupted(runner, batch):
+        signal.raise_signal(signal.SIGINT)
+        return forward(runner, batch)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Runner, "forward", interrupted)
+        llm.generate([[1, 2, 3]])
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    run_golden(llm, dense.file["cases"][:2])
+
+
+def test_a_workers_load_error_reaches_the_user(monkeypatch):
+    for_process = leader.for_process
+
+    def misdirected(config, **options):
+        location = dataclasses.replace(config.model.location, folder=Path(checkpoint("dream")))
+        return dataclasses.replace(
+            for_process(config, **options), model=dataclasses.replace(config.model, location=location)
+        )
+
+    monkeypatch.setattr(leader, "for_process", misdirected)
+    before = descendants()
+    with pytest.raises(UsageError, match=r"worker of rank 1 failed\. .*model\.layers"):
+        load("sdar", tensor_parallel_size=2)
+    assert descendants() == before
+
+
+def test_a_script_needs_no_guard_and_its_worker_ends_with_it(tmp_path):
+    source = f"""{OWN_STRATEGY}
+from support import load
+llm = load("sdar", tensor_parallel_size=2, decoding_strategy=OneByOne)
+print("ready")
+sys.stdin.read()
+"""
+    with script(tmp_path, source, stdin=subprocess.PIPE) as (process, line):
+        assert line == "ready"
+        (worker,) = descendants(process.pid)
+        assert os.getpgid(worker.pid) != os.getpgid(process.pid), "a terminal's Ctrl-C must not reach it"
+        process.kill()
+        wait_for(lambda: not is_alive(worker))
+
+
+def test_every_public_method_of_the_runner_is_mirrored():
+    methods = {name for name, value in vars(Runner).items() if callable(value) and not name.startswith("_")}
+    assert methods <= set(vars(leader.LeadingRunner))

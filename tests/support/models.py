@@ -1,0 +1,96 @@
+"""Running a decoder without the engine, and editing copies of the golden checkpoints."""
+
+import json
+import shutil
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from diffulex.engine_options import EngineOptions
+from diffulex.kernels import Pool, select_ops
+from diffulex.kernels.batch import Batch
+from diffulex.loading import inspect_model, load_model
+from diffulex.models.shard import WHOLE
+
+GOLDEN = Path(__file__).parents[1] / "golden"
+CHECKPOINTS = GOLDEN / "checkpoints"
+ADAPTERS = GOLDEN / "adapters"
+
+
+def inspect(folder, **options):
+    return inspect_model(str(folder), EngineOptions(**options))
+
+
+def load(folder, *, dtype=torch.float32, shard=WHOLE, kernels="torch", **options):
+    merge = options.get("pre_merge_lora", False)
+    info = inspect(folder, **options)
+    return load_model(info, ops=select_ops("cpu", kernels), device="cpu", dtype=dtype, merge_lora=merge, shard=shard)
+
+
+def one_request(ids, see=None, **fields):
+    """A batch of one request from position 0, in one page. Causal unless `see` says otherwise."""
+    positions = torch.arange(len(ids))
+    see = positions + 1 if see is None else see
+    defaults = {"positions": positions, "slots": positions, "anchors": positions, "rows": positions}
+    return Batch(
+        ids=ids,
+        see=see,
+        starts=torch.tensor([0, len(ids)]),
+        page_table=torch.tensor([[0]]),
+        page_size=len(ids),
+        max_keys=int(see.max()),
+        **defaults | fields,
+    )
+
+
+@torch.inference_mode()
+def logits_of(model, ids, see=None, **fields):
+    batch = one_request(ids, see, **fields)
+    pool = Pool(model.attention_shapes, 1, len(ids), model.embedding.weight.dtype, torch.device("cpu"))
+    return model.logits(model(batch, model.ops.attention(batch, pool)))
+
+
+def some_ids(count=24, seed=0):
+    return torch.randint(0, 316, (count,), generator=torch.Generator().manual_seed(seed))
+
+
+def load_golden(name, **options):
+    """The model of a file in golden/forward, such as "llada+llada-qv"."""
+    checkpoint, _, adapter = name.partition("+")
+    return load(CHECKPOINTS / checkpoint, lora_path=ADAPTERS / adapter if adapter else None, **options)
+
+
+def assert_golden(model, name, atol=2e-3):
+    model.ops.pack(model)
+    tensors = load_file(GOLDEN / "forward" / f"{name}.safetensors")
+    cases = {key.rpartition(".")[0] for key in tensors}
+    assert cases
+    for case in sorted(cases):
+        visible = tensors[f"{case}.visible"].bool()
+        see = visible.sum(-1)
+        assert torch.equal(visible, torch.arange(len(see)) < see[:, None])
+        logits = logits_of(model, tensors[f"{case}.input_ids"].long(), see)
+        torch.testing.assert_close(logits.float(), tensors[f"{case}.logits"], atol=atol, rtol=0)
+
+
+def copy_of(folder, tmp_path):
+    """A writable copy, under the same name."""
+    return shutil.copytree(folder, tmp_path / folder.name, copy_function=shutil.copyfile)
+
+
+def copy_tokenizer(folder):
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(CHECKPOINTS / "sdar" / name, folder / name)
+
+
+def edit_json(path, **changes):
+    """Set keys, and remove those set to `...`."""
+    values = (json.loads(path.read_text()) if path.exists() else {}) | changes
+    path.write_text(json.dumps({key: value for key, value in values.items() if value is not ...}))
+
+
+def edit_tensors(path, changes):
+    """Set tensors, and remove those set to `...`."""
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()} | changes
+    save_file({name: tensor.clone() for name, tensor in tensors.items() if tensor is not ...}, path)
