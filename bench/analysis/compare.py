@@ -10,8 +10,8 @@ from typing import Any
 from diffulex.errors import UsageError
 
 from .. import store
-from ..config.settings import FORMAT, OUTPUT_OPTIONS, with_defaults
-from ..store import SAMPLES, SUMMARY, Record
+from ..config.settings import OUTPUT_OPTIONS, with_defaults
+from ..store import FORMAT, SAMPLES, SUMMARY, Record
 from . import report
 from .statistics import mcnemar, paired_interval
 

@@ -19,10 +19,11 @@ from diffulex.engine_options import EngineOptions
 from diffulex.errors import UsageError, unknown, warn
 from diffulex.options import options_of
 
+from ..store import FORMAT
 from .files import read_mapping
 from .interpolation import escaped, from_file, hidden, revealed
 from .overrides import REMOVED
-from .settings import COMMAND_LINE, FORMAT, BenchConfig, EvalOptions
+from .settings import COMMAND_LINE, BenchConfig, EvalOptions
 
 CONFIGS = Path(configs.__file__).parent
 GROUPS = ("model", "strategy", "task")

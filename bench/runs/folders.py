@@ -10,8 +10,8 @@ from diffulex.errors import UsageError, warn
 
 from .. import store
 from ..analysis.report import label
-from ..config.settings import FORMAT, OUTPUT_OPTIONS, with_defaults
-from ..store import CONFIG, RUN, SWEEP, Record
+from ..config.settings import OUTPUT_OPTIONS, with_defaults
+from ..store import CONFIG, FORMAT, RUN, SWEEP, Record
 from .plan import RunPlan
 
 _IDENTITY = {

@@ -15,8 +15,8 @@ from diffulex.parallel.devices import check_devices
 
 from ..config.interpolation import to_yaml
 from ..config.notices import noted
-from ..config.settings import FORMAT, OUTPUT_OPTIONS, BenchConfig, located
-from ..store import Record
+from ..config.settings import OUTPUT_OPTIONS, BenchConfig, located
+from ..store import FORMAT, Record
 from ..tasks import Document, digest, load_documents
 from ..tasks.headline import Headline, headline
 from ..tasks.queries import DEFAULTS, Query, Translator, generation_settings

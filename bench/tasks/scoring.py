@@ -9,8 +9,7 @@ import numpy as np
 
 from diffulex.outputs import Output
 
-from ..config.settings import FORMAT
-from ..store import Record
+from ..store import FORMAT, Record
 from . import Document, digest
 from .derived import UNPARSED
 from .headline import Headline

@@ -9,8 +9,7 @@ from statistics import stdev
 from typing import NamedTuple
 
 from diffulex.bench import store
-from diffulex.bench.config.settings import FORMAT
-from diffulex.bench.store import Record
+from diffulex.bench.store import FORMAT, Record
 from diffulex.compat.results import mean_ratio, ratio
 
 # Decoding ends with the answer, so the full text is the truncated one.

@@ -4,8 +4,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from diffulex.kernels import Experts, Linear, TorchOps
+from diffulex.kernels import Experts, Linear
 from diffulex.kernels.linear import packed, product
+from diffulex.kernels.torch import TorchOps
 
 CAN_PACK = packed(torch.zeros(512, 512)).is_mkldnn
 

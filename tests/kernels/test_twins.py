@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from diffulex.kernels import AttentionShape, TorchOps
+from diffulex.kernels import AttentionShape
 from diffulex.kernels.selfcheck import Comparison, Heads, KernelError, Mixture
+from diffulex.kernels.torch import TorchOps
 from support import engine_of, load
 
 

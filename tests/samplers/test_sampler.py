@@ -172,7 +172,10 @@ def test_the_costliest_sampling_over_a_large_vocabulary_takes_no_more_memory_for
     vocab = 150_000
     head = torch.randn(4, vocab)
     runner = SimpleNamespace(
-        device=CPU, ops=select_ops(CPU), logits=lambda x: x @ head, expected_embedding=lambda probs: probs[:, :4] + 0
+        upload=lambda tensor: tensor,
+        argmax_confidence=select_ops(CPU).argmax_confidence,
+        logits=lambda x: x @ head,
+        expected_embedding=lambda probs: probs[:, :4] + 0,
     )
     sampler = alignment.NoShiftSampler(SimpleNamespace(vocab_size=vocab, num_tokens=vocab))
     for rows in (55, 165):
