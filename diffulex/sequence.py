@@ -23,11 +23,15 @@ class Write(NamedTuple):
     offset: int
     """Counted from the prompt's end."""
     token: int
+    """The id that was written."""
     how: Literal["accepted", "forced", "edited"]
     """It passed the strategy's test; it was written only to make progress; or it replaced another token."""
     confidence: float | None
+    """The token's probability in that step, if the prediction held it."""
     runner_up: int | None
+    """The likeliest other token."""
     runner_up_confidence: float | None
+    """The probability of `runner_up`."""
 
 
 class Sequence:
@@ -45,20 +49,28 @@ class Sequence:
         self.tokens = list(prompt)
         """Read it freely, but change it only through `write`."""
         self.prompt_len = len(prompt)
+        """The first generated position."""
         self.limit = limit
         """The output ends before this position."""
         self.params = params
+        """The request's settings."""
         self.model = model
+        """What is known of the model."""
         self.mask_id = mask_id
         """None if the strategy uses no mask."""
         self.stop_ids = frozenset() if params.ignore_eos else model.stop_ids
+        """The ids that end the text. There are none under `ignore_eos`."""
         # A string, since Random takes the absolute value of an integer seed.
         self.rng = random.Random(None if params.seed is None else str(params.seed))
         """The request's own generator. Draw from it in `start` and `apply` only."""
         self.settled = self.prompt_len
+        """Tokens below this position can't be written. The engine takes it from `Strategy.settled`."""
         self.num_filled = 0
+        """How many masked positions have been written."""
         self.trace: list[Write] | None = [] if params.trace else None
+        """The writes so far, if the request asked for a trace."""
         self.result: Any = None
+        """What `finish` was given."""
         self._is_masked = bytearray(len(prompt))
         self._nfe = 0
         self._prediction = Prediction()
@@ -76,6 +88,7 @@ class Sequence:
         return list(itertools.compress(range(start, end), self._is_masked[start:end]))
 
     def is_filled(self, start: int, end: int) -> bool:
+        """Whether no position in this range is still to fill."""
         return self._is_masked.find(1, start, end) < 0
 
     def draft(self, start: int) -> list[int | None]:

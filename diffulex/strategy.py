@@ -28,13 +28,17 @@ class Wants:
     temperature: float | None = None
     """The temperature of this forward, where it isn't the request's."""
     argmax: bool = False
+    """Also give the likeliest token, which at a temperature may not be the drawn one."""
     margin: bool = False
+    """Fill `Prediction.margin`."""
     entropy: bool = False
+    """Fill `Prediction.entropy`."""
     top_k: int = 0
     """How many of the best tokens to list, with their probabilities."""
     logprob_of: abc.Sequence[int] | None = None
     """One token for each predicted position, to be scored on the raw logits."""
     embedding: bool = False
+    """Fill `Prediction.embedding`."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,9 @@ class Embeds:
     """
 
     positions: abc.Sequence[int]
+    """Positions within the forward's span."""
     vectors: "Tensor"
+    """One row of the model's hidden size for each position."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +59,9 @@ class Forward:
     """One pass of the model over the positions from `start` up to `end`, whose K/V it overwrites."""
 
     start: int
+    """The first position that is computed. Those before it must have their K/V."""
     end: int
+    """The position after the last one that is computed."""
     see: int | abc.Sequence[int]
     """For each position, or for all, the exclusive end of the keys that it reads. It may pass `end`."""
     predict: abc.Sequence[int] = ()
@@ -63,9 +71,11 @@ class Forward:
     tokens: abc.Sequence[int] | None = None
     """Ids to feed in place of the sequence's own, one for each position."""
     embeds: Embeds | None = None
+    """Soft inputs for some of the positions."""
     anchor: int | None = None
     """In sliding layers, the positions from here on all take the window of this one."""
     wants: Wants = Wants()
+    """What the prediction must hold."""
 
 
 @dataclass
@@ -73,9 +83,11 @@ class Prediction:
     """The model's answer, by position. The optional parts are empty unless `Wants` asked for them."""
 
     token: dict[int, int] = field(default_factory=dict)
+    """The drawn token, which at temperature 0 is the likeliest. It is never the mask."""
     confidence: dict[int, float] = field(default_factory=dict)
     """The probability of `token`."""
     argmax: dict[int, int] = field(default_factory=dict)
+    """The likeliest token."""
     margin: dict[int, float] = field(default_factory=dict)
     """The best probability minus the second best."""
     entropy: dict[int, float] = field(default_factory=dict)
@@ -83,6 +95,7 @@ class Prediction:
     top_k: dict[int, list[tuple[int, float]]] = field(default_factory=dict)
     """(token, probability), best first."""
     logprob: dict[int, float] = field(default_factory=dict)
+    """The log-probability of the token that `Wants.logprob_of` named."""
     embedding: "Tensor | None" = None
     """The expected input embedding, one row for each entry of `Forward.predict`, on the model's device."""
 
@@ -95,8 +108,11 @@ class Strategy(Checked, ABC, Generic[State]):
     """
 
     needs_mask: ClassVar[bool] = True
+    """Refuse a model that has no mask token."""
     needs_shift: ClassVar[bool] = False
+    """Refuse a model whose rows don't predict the next position."""
     needs_self_conditioning: ClassVar[bool] = False
+    """Run on self-conditioned models, and only on those."""
     patience: ClassVar[int] = 2048
     """A request fails after this many forwards in a row that neither fill nor settle a position."""
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from diffulex.strategy import Prediction, Wants
 
 Score = Literal["confidence", "margin", "entropy", "position"]
+"""What `best` can rank positions by."""
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,10 +1,10 @@
 """Request state machines to build strategies on."""
 
-from .blocks import Block, Blocks, BlockStatus
+from .blocks import Block, Blocks, BlockStatus, Blockwise
 from .canvas import Canvas
 from .editing import Editing
 from .multi_block import MultiBlock
 from .stale_cache import StaleCache
 from .window import Window
 
-__all__ = ["Block", "BlockStatus", "Blocks", "Canvas", "Editing", "MultiBlock", "StaleCache", "Window"]
+__all__ = ["Block", "BlockStatus", "Blocks", "Blockwise", "Canvas", "Editing", "MultiBlock", "StaleCache", "Window"]

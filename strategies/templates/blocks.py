@@ -13,16 +13,26 @@ from diffulex import Prediction, Sequence, Strategy, Wants
 
 
 class BlockStatus(enum.Enum):
+    """Where a block is in its life."""
+
     ACTIVE = enum.auto()
+    """It is being denoised."""
     TO_CACHE = enum.auto()
+    """Its tokens are final, and the next forward stores their K/V."""
     IN_CACHE = enum.auto()
+    """Its K/V are stored."""
 
 
 @dataclass
 class Block:
+    """A run of positions that are denoised together."""
+
     start: int
+    """Its first position, which may lie in the prompt."""
     end: int
+    """The position after its last, which may lie past the request's limit."""
     status: BlockStatus = BlockStatus.ACTIVE
+    """The template moves it on."""
     steps: int = 0
     """Forwards that have denoised it."""
     in_window: bool = True
@@ -33,6 +43,8 @@ class Block:
 
 @dataclass
 class Blocks:
+    """The state of a request under any `Blockwise` strategy."""
+
     blocks: list[Block]
     """The prompt as one block, then those opened so far."""
     cached: int = 0
@@ -40,10 +52,12 @@ class Blocks:
 
     @property
     def uncached(self) -> list[Block]:
+        """The blocks that are not IN_CACHE, from the left."""
         return self.blocks[self.cached :]
 
     @property
     def active(self) -> list[Block]:
+        """The blocks that are being denoised, from the left."""
         return [block for block in self.uncached if block.status is BlockStatus.ACTIVE]
 
     def mark_stored(self) -> None:
@@ -71,12 +85,15 @@ class Blockwise(Strategy[Blocks]):
         return seq.prompt_len
 
     def to_predict(self, seq: Sequence, block: Block) -> list[int]:
+        """The positions of an active block that need a prediction. By default its masks."""
         return seq.masked(block.start, block.end)
 
     def wants(self, seq: Sequence) -> Wants:
+        """What predictions must hold besides a token and a confidence."""
         return Wants()
 
     def is_finished(self, seq: Sequence, block: Block) -> bool:
+        """Whether the block's tokens are final. By default they are once it has no mask."""
         return seq.is_filled(block.start, block.end)
 
     def may_open(self, seq: Sequence, state: Blocks) -> bool:

@@ -11,6 +11,8 @@ from .multi_block import MultiBlock
 
 @dataclass(frozen=True, kw_only=True)
 class Window(MultiBlock):
+    """Several blocks are active at once. The next one opens when enough of the last is filled, and a slot is free."""
+
     buffer_size: int = option(4, "Most blocks that are active or waiting to be stored.", low=1)
     add_block_threshold: float = option(0.1, "Open a block once this share of the last one is filled.", low=0, high=1)
     semi_complete_threshold: float = option(
