@@ -1,6 +1,5 @@
 """Named model shapes, and random checkpoints of them."""
 
-import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,18 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from tokenizers import Tokenizer, models
 from torch import Tensor
 
-from diffulex.kernels import select_ops
-from diffulex.loading import build_model
-from diffulex.models.config_file import ConfigFile
-from diffulex.models.families import detect_family
-from diffulex.models.source import Index
+from diffulex.loading.random_checkpoint import tensor_sizes, write_random_checkpoint
 
 EOS, MASK, FIRST_WORD = 0, 1, 2
-_SHARD_ELEMENTS = 2**27
 
 
 @dataclass(frozen=True)
@@ -34,29 +27,8 @@ class Shape:
         """The same sizes in Dream's layout: full attention, q/k/v biases, no QK-norm."""
         return Shape({**self.config, "architectures": ["DreamModel"]}, "qwen2")
 
-    def tensors(self) -> dict[str, tuple[int, ...]]:
-        """The name and size of each tensor in a checkpoint."""
-        config, listing = ConfigFile(dict(self.config)), _Listing()
-        architecture = detect_family(config).architecture(config)
-        build_model(
-            architecture, listing, ops=select_ops("cpu", "torch"), device=torch.device("meta"), dtype=torch.float32
-        )
-        return listing.sizes
-
     def parameters(self) -> int:
-        return sum(map(math.prod, self.tensors().values()))
-
-
-class _Listing:
-    """A tensor source that only notes what it is asked for."""
-
-    names = ()
-
-    def __init__(self) -> None:
-        self.sizes: dict[str, tuple[int, ...]] = {}
-
-    def copy(self, name: str, shape: tuple[int, ...], index: Index, out: Tensor) -> None:
-        self.sizes[name] = shape
+        return sum(map(math.prod, tensor_sizes(self.config).values()))
 
 
 def _config(
@@ -110,28 +82,9 @@ SHAPES = {
 
 def write_checkpoint(shape: Shape, folder: Path) -> None:
     """In bfloat16 and in shards, as published checkpoints are, and with a tokenizer of one made-up word per id."""
-    folder.mkdir()
-    generator = torch.Generator().manual_seed(0)
-    files, elements = {}, 0
-    shards: dict[str, dict[str, tuple[int, ...]]] = {}
-    for name, size in shape.tensors().items():
-        files[name] = f"model-{elements // _SHARD_ELEMENTS:05}.safetensors"
-        shards.setdefault(files[name], {})[name] = size
-        elements += math.prod(size)
-    for file, sizes in shards.items():
-        save_file({name: _random(name, size, generator) for name, size in sizes.items()}, folder / file)
-
     words = ["<eos>", "<mask>", *(f"w{index}" for index in range(FIRST_WORD, shape.config["vocab_size"]))]
-    Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "<eos>")).save(
-        str(folder / "tokenizer.json")
-    )
-    documents = {
-        "config.json": dict(shape.config),
-        "model.safetensors.index.json": {"metadata": {}, "weight_map": files},
-        "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<eos>"},
-    }
-    for name, document in documents.items():
-        (folder / name).write_text(json.dumps(document))
+    tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "<eos>"))
+    write_random_checkpoint(folder, shape.config, tokenizer, _random)
 
 
 def _random(name: str, size: tuple[int, ...], generator: torch.Generator) -> Tensor:

@@ -6,15 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models
 from torch import Tensor
 
-from diffulex.kernels import select_ops
-from diffulex.loading import build_model
-from diffulex.models.config_file import ConfigFile
-from diffulex.models.families import detect_family
-from diffulex.models.source import Index
+from diffulex.loading.random_checkpoint import write_random_checkpoint
 
 BLOCK = 8
 _TOKENS = [*string.ascii_letters, "<eos>", "<mask>"]
@@ -47,37 +42,15 @@ CONFIGS: dict[str, dict[str, Any]] = {
 }
 
 
-class _RandomTensors:
-    """Makes up each tensor that the decoder asks for, and keeps it."""
-
-    names = ()
-
-    def __init__(self) -> None:
-        self.tensors: dict[str, Tensor] = {}
-        self._generator = torch.Generator().manual_seed(0)
-
-    def copy(self, name: str, shape: tuple[int, ...], index: Index, out: Tensor) -> None:
-        if name not in self.tensors:
-            noise = torch.randn(shape, generator=self._generator)
-            # A sharp head spreads the confidences out, so that thresholds are both passed and missed.
-            gain = 6 if "lm_head" in name else 1
-            self.tensors[name] = 1 + 0.2 * noise if len(shape) == 1 else noise * gain * shape[-1] ** -0.5
-        out.copy_(self.tensors[name][index])
-
-
 def write_checkpoint(kind: str, folder: Path) -> None:
-    folder.mkdir(parents=True)
-    config, source, cpu = ConfigFile(CONFIGS[kind]), _RandomTensors(), torch.device("cpu")
-    architecture = detect_family(config).architecture(config)
-    build_model(architecture, source, ops=select_ops(cpu, "torch"), device=cpu, dtype=torch.float32)
-    save_file(source.tensors, folder / "model.safetensors")
     tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(_TOKENS)}, []))
     tokenizer.decoder = decoders.Fuse()
-    tokenizer.save(str(folder / "tokenizer.json"))
-    files = {
-        "config.json": CONFIGS[kind],
-        "generation_config.json": {"max_denoising_steps": 4},
-        "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<eos>"},
-    }
-    for name, content in files.items():
-        (folder / name).write_text(json.dumps(content))
+    write_random_checkpoint(folder, CONFIGS[kind], tokenizer, _random)
+    (folder / "generation_config.json").write_text(json.dumps({"max_denoising_steps": 4}))
+
+
+def _random(name: str, size: tuple[int, ...], generator: torch.Generator) -> Tensor:
+    noise = torch.randn(size, generator=generator)
+    # A sharp head spreads the confidences out, so that thresholds are both passed and missed.
+    gain = 6 if "lm_head" in name else 1
+    return 1 + 0.2 * noise if len(size) == 1 else noise * gain * size[-1] ** -0.5
