@@ -16,6 +16,8 @@ from diffulex.kernels.batch import Batch
 
 BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1024)
 """A larger forward runs long enough to hide the cost of its launches."""
+_MOST_BRANCHES = 64
+"""In a graph whose tables list slots. Each takes a row as long as the longest request."""
 
 Recorder = Callable[[Callable[[], object]], Callable[[], object]]
 """Records the device work of a function, and returns a function that replays it."""
@@ -58,26 +60,26 @@ class Graphs:
         max_requests: int,
         max_keys: int,
     ) -> None:
-        self._pool = pool
+        self._forward, self._pool, self._recorder = forward, pool, record
+        self._max_requests, self._max_keys = max_requests, max_keys
         self._sizes = BUCKETS[: bisect.bisect_left(BUCKETS, max_rows) + 1]
-        self._width = -(-max_keys // pool.page_size)
         self._soft = torch.zeros(self._sizes[-1], hidden_size, dtype=pool.dtype, device=pool.device)
         self._hidden = torch.empty_like(self._soft)
         # The largest first, so that the others fit in the memory that it took.
-        self._graphs = {
-            size: self._record(forward, record, size, min(size, max_requests) + 1) for size in reversed(self._sizes)
-        }
+        self._graphs = {(size, pool.page_size): self._record(size, pool.page_size) for size in reversed(self._sizes)}
 
     def run(self, batch: Batch) -> Tensor | None:
         """The hidden states of `batch.rows`, or None if no graph holds the batch. The batch is on the CPU."""
         bucket = bisect.bisect_left(self._sizes, max(len(batch.ids), len(batch.rows)))
-        if bucket == len(self._sizes) or batch.max_keys > self._width * batch.page_size:
+        if bucket == len(self._sizes) or batch.max_keys > self._max_keys:
             return None
         size = self._sizes[bucket]
-        graph = self._graphs[size]
+        if (size, batch.page_size) not in self._graphs:  # most engines never see a branch
+            self._graphs[size, batch.page_size] = self._record(size, batch.page_size)
+        graph = self._graphs[size, batch.page_size]
         if len(batch.page_table) >= graph.requests:
             return None
-        packed = batch.padded(size, graph.requests, self._width, self._pool.num_pages).packed(graph.inputs.is_cuda)
+        packed = self._padded(batch, size, graph.requests).packed(graph.inputs.is_cuda)
         graph.inputs[: len(packed)].copy_(packed, non_blocking=True)
         if batch.soft is not None:
             self._soft[: len(batch.soft)].copy_(batch.soft)
@@ -88,15 +90,18 @@ class Graphs:
         """Destroy the graphs. No batch fits afterwards."""
         self._sizes, self._graphs = (), {}
 
-    def _record(self, forward: Callable[[Batch], Tensor], record: Recorder, size: int, requests: int) -> _Graph:
-        layout = Batch.empty(requests - 1, self._pool.page_size).padded(
-            size, requests, self._width, self._pool.num_pages
-        )
+    def _padded(self, batch: Batch, size: int, requests: int) -> Batch:
+        width = -(-self._max_keys // batch.page_size)
+        return batch.padded(size, requests, width, self._pool.num_pages * self._pool.page_size)
+
+    def _record(self, size: int, page_size: int) -> _Graph:
+        requests = min(size, self._max_requests if page_size == self._pool.page_size else _MOST_BRANCHES) + 1
+        layout = self._padded(Batch.empty(requests - 1, page_size), size, requests)
         inputs, soft, hidden = layout.packed().to(self._pool.device), self._soft[:size], self._hidden[:size]
 
         def run() -> None:
             batch = layout.view_of(inputs)
             batch.soft = soft
-            hidden.copy_(forward(batch))
+            hidden.copy_(self._forward(batch))
 
-        return _Graph(requests, inputs, record(run))
+        return _Graph(requests, inputs, self._recorder(run))

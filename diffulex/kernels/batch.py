@@ -26,13 +26,15 @@ class Batch:
     ids: Tensor = field(metadata={"filler": 0})
     """[T] Input tokens."""
     positions: Tensor = field(metadata={"filler": 0})
-    """[T] Positions in the request, consecutive within it."""
+    """[T] The positions that RoPE turns the rows by."""
     slots: Tensor = field(metadata={"filler": 0})
     """[T] Where a row's K/V go: page * page_size + offset. A row that must not store any points at the scratch page."""
     see: Tensor = field(metadata={"filler": 1})
     """[T] Exclusive end of the keys that a row reads; at least 1. It may lie past the request's last row."""
     anchors: Tensor = field(metadata={"filler": 0})
     """[T] A layer with a sliding window w also hides the keys below `anchor - w + 1`. Usually the position."""
+    hidden: Tensor | None = field(default=None, metadata={"filler": -1})
+    """[T] One key that a row is blind to, or -1."""
     starts: Tensor
     """[R + 1] Request r owns the rows from starts[r] to starts[r + 1]."""
     page_table: Tensor
@@ -40,6 +42,7 @@ class Batch:
     rows: Tensor = field(metadata={"filler": 0})
     """[N] The rows whose hidden states are wanted, in any order. N may be 0."""
     page_size: int
+    """The pool's, or 1. Then the table lists slots, which lets a branch share any part of a page with its parent."""
     max_keys: int
     """The largest value in `see`."""
     soft: Tensor | None = None
@@ -55,7 +58,7 @@ class Batch:
         starts, table = none.new_zeros(requests + 1), none.new_zeros(requests, 0)
         return cls(**per_row, starts=starts, page_table=table, page_size=page_size, max_keys=0)
 
-    def padded(self, rows: int, requests: int, width: int, scratch_page: int) -> "Batch":
+    def padded(self, rows: int, requests: int, width: int, scratch_slot: int) -> "Batch":
         """With `rows` rows, as many wanted rows, bounds for `requests` requests, and tables `width` pages wide.
 
         The new rows form one more request, which lives on the scratch page. The page table stops after that request:
@@ -67,13 +70,13 @@ class Batch:
                 torch.full((size,), filler) if tensor is None else F.pad(tensor, (0, size - len(tensor)), value=filler)
             )
 
-        fillers = {f.name: f.metadata["filler"] for f in _row_fields()} | {"slots": scratch_page * self.page_size}
+        fillers = {f.name: f.metadata["filler"] for f in _row_fields()} | {"slots": scratch_slot}
         per_row: dict[str, Any] = {name: grown(vars(self)[name], rows, filler) for name, filler in fillers.items()}
         table = self.page_table[:, :width]
         return Batch(
             **per_row,
             starts=grown(self.starts, requests + 1, rows),
-            page_table=F.pad(table, (0, width - table.shape[1], 0, 1), value=scratch_page),
+            page_table=F.pad(table, (0, width - table.shape[1], 0, 1), value=scratch_slot // self.page_size),
             page_size=self.page_size,
             max_keys=width * self.page_size,
         )

@@ -119,6 +119,7 @@ class Comparison:
         *,
         pairs: int | None = None,
         normed: bool = True,
+        branching: bool = False,
         keys_as_values: bool = False,
     ) -> None:
         batch, pages = random_batch(spans, page_size, self._generator)
@@ -129,6 +130,10 @@ class Comparison:
             context = self._random(2, shape.kv_heads, start, shape.head_dim)
             stored[:, :, table[earlier // page_size] * page_size + earlier % page_size] = context
         pool.layers[0].copy_(stored)
+        if branching:
+            slots = (batch.page_table[..., None] * page_size + torch.arange(page_size)).flatten(1)
+            hidden = batch.anchors - 1
+            batch = dataclasses.replace(batch, page_table=slots, page_size=1, hidden=hidden)
         moved = batch.to(self._device)
         attention, twin = self._ops.attention(moved, pool), self._twin.attention(batch, twin_pool)
 
@@ -189,4 +194,5 @@ class Comparison:
         for shape, pairs, keys_as_values in dict.fromkeys(heads):
             compare = functools.partial(self.attention, shape, pairs=pairs, keys_as_values=keys_as_values)
             compare([(0, 37), (20, 21)], page_size)
+            compare([(0, 37), (20, 21)], page_size, branching=True)
             compare([(300, 304)], page_size, normed=False)  # Long enough to split the keys.

@@ -33,8 +33,9 @@ def dense_attention(batch, shape, queries, stored):
     out = []
     for row, query in enumerate(queries.double()):
         slots = slots_of(batch, int((batch.starts <= row).sum()) - 1, int(batch.see[row]))
-        if shape.window:
-            slots = slots[max(0, int(batch.anchors[row]) - shape.window + 1) :]
+        first = max(0, int(batch.anchors[row]) - shape.window + 1) if shape.window else 0
+        blind = -1 if batch.hidden is None else int(batch.hidden[row])
+        slots = slots[[key for key in range(first, len(slots)) if key != blind]]
         keys, values = stored[:, :, slots].double().repeat_interleave(shape.heads // shape.kv_heads, 1)
         out.append(
             torch.einsum("hk,hkd->hd", (torch.einsum("hd,hkd->hk", query, keys) * shape.scale).softmax(1), values)
@@ -86,6 +87,12 @@ def check_random_attention(ops, rng, longest):
 def test_block_causal_attention_after_prefixes(ops, device, block):
     batch, pages = random_batch([(n * block, (n + 2) * block) for n in (0, 1, 3)], 16, torch.manual_seed(0))
     batch.see = (batch.positions // block + 1) * block
+    check_attention(ops, device, AttentionShape(heads=4, kv_heads=2, head_dim=16, scale=0.25), batch, pages)
+
+
+def test_a_hidden_key_and_a_table_of_slots(ops, device):
+    batch, pages = random_batch([(0, 20), (110, 117), (5, 6)], 1, torch.manual_seed(0))
+    batch.hidden = torch.randint(-1, 200, batch.see.shape).remainder(batch.see + 1).where(batch.see > 1, -1)
     check_attention(ops, device, AttentionShape(heads=4, kv_heads=2, head_dim=16, scale=0.25), batch, pages)
 
 

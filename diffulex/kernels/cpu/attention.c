@@ -41,10 +41,12 @@ static void mix(Lanes *mixed, const float *fade, const Lanes *weights, const flo
 }
 
 /* The rows of `out` are those that `rows` names, and lane c is head c % group of the row c / group among them.
- * Each of `tiles` is a request, a first lane and a count. A row reads the keys from `floors` to `see`. */
+ * Each of `tiles` is a request, a first lane and a count. A row reads the keys from `floors` to `see`,
+ * except its entry in `hidden`, if there is that. */
 void attend(long threads, float *out, const float *queries, const float *layer, const long *page_table,
-            const long *rows, const long *floors, const long *see, const long (*tiles)[3], long count, long heads,
-            long kv_heads, long dim, long capacity, long table_width, long page_size, float scale) {
+            const long *rows, const long *floors, const long *see, const long *hidden, const long (*tiles)[3],
+            long count, long heads, long kv_heads, long dim, long capacity, long table_width, long page_size,
+            float scale) {
     const long group = heads / kv_heads;
 #pragma omp parallel for collapse(2) schedule(dynamic) num_threads(threads)
     for (long kv = 0; kv < kv_heads; kv++)
@@ -76,6 +78,10 @@ void attend(long threads, float *out, const float *queries, const float *layer, 
                 if (start < shared_low || start + n > shared_high)
                     for (int k = 0, key = start; k < n; k++, key++)
                         EACH_LANE scores[k][j] = (key >= from[j]) & (key < to[j]) ? scores[k][j] : -__builtin_inff();
+                for (long j = 0; hidden && j < WIDTH; j++) {
+                    const long key = hidden[rows[(first + MIN(j, lanes - 1)) / group]] - start;
+                    if (key >= 0 && key < n) scores[key][j] = -__builtin_inff();
+                }
                 weigh(scores, top, total, fade, n);
                 mix(mixed, fade, scores, keys, values, places, n, dim);
             }

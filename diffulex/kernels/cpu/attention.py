@@ -38,7 +38,8 @@ class CAttention(Attention):
         out = queries.new_empty(rows.shape[0], shape.heads * shape.head_dim)
         self._library.call(
             "attend",
-            *(out, queries.contiguous(), stored, batch.page_table, rows, floors, batch.see, tiles, tiles.shape[0]),
+            *(out, queries.contiguous(), stored, batch.page_table, rows, floors, batch.see, batch.hidden),
+            *(tiles, tiles.shape[0]),
             *(shape.heads, shape.kv_heads, shape.head_dim),
             *(stored.shape[2], batch.page_table.shape[1], batch.page_size, float(shape.scale)),
         )

@@ -34,6 +34,7 @@ def _attend(
     table_ptr: tl.tensor,
     see_ptr: tl.tensor,
     anchors_ptr: tl.tensor,
+    hidden_ptr: tl.tensor,
     out_ptr: tl.tensor,
     stats_ptr: tl.tensor,
     table_width: tl.tensor,
@@ -68,6 +69,8 @@ def _attend(
     if WINDOW is not None:
         floor = tl.load(anchors_ptr + tokens, live, 0).to(tl.int32) - WINDOW + 1
         low = tl.maximum(tl.min(tl.where(live, floor, high), 0), 0)
+    if hidden_ptr is not None:
+        hidden = tl.load(hidden_ptr + tokens, live, -1).to(tl.int32)
     share = tl.cdiv(tl.cdiv(high - low, splits), KEYS) * KEYS
     low += split * share
     high = tl.minimum(high, low + share)
@@ -88,6 +91,8 @@ def _attend(
         visible = keys[None, :] < see[:, None]
         if WINDOW is not None:
             visible &= keys[None, :] >= floor[:, None]
+        if hidden_ptr is not None:
+            visible &= keys[None, :] != hidden[:, None]
         scores = tl.where(visible, tl.dot(q, tl.trans(k), input_precision="ieee") * scale, float("-inf"))
         top = tl.maximum(peak, tl.max(scores, 1))
         shift = tl.where(top == float("-inf"), 0.0, top)
@@ -185,6 +190,7 @@ class TritonAttention(Attention):
             self._table,
             batch.see,
             batch.anchors,
+            batch.hidden,
             parts,
             stats,
             self._table.shape[1],

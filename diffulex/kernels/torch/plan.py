@@ -73,6 +73,8 @@ class _Pieces:
         self.table = batch.page_table.numpy(force=True)
         self.see = batch.see.numpy(force=True)[rows]
         self.floor = batch.floors(shape.window)[rows]
+        self.blind = None if batch.hidden is None else batch.hidden.numpy(force=True)[rows]
+        self.page_size = batch.page_size
         owners = batch.owners(rows)
         self.first = np.flatnonzero((np.arange(len(rows)) - owners.searchsorted(owners)) % _PIECE_ROWS == 0)
         self.last = np.append(self.first[1:], len(rows)) - 1
@@ -98,8 +100,8 @@ class _Pieces:
         first, last, low, high = (array[members, None] for array in (self.first, self.last, self.low, self.high))
         queries = np.minimum(first + np.arange((last - first).max() + 1), last)
         keys = low + np.arange((high - low).max())
-        page, offset = np.divmod(np.minimum(keys, high - 1), pool.page_size)
-        slots = self.table[self.owner[members, None], page] * pool.page_size + offset
+        page, offset = np.divmod(np.minimum(keys, high - 1), self.page_size)
+        slots = self.table[self.owner[members, None], page] * self.page_size + offset
 
         def tensor(array: NDArray[np.generic]) -> Tensor:
             return torch.from_numpy(array).to(pool.device)
@@ -109,8 +111,11 @@ class _Pieces:
             heads = np.arange(2 * self.shape.kv_heads).reshape(2, 1, -1, 1)
             source = tensor((heads * (pool.num_pages + 1) * pool.page_size + slots[:, None]).ravel())
         see, floor, mask = self.see[queries], self.floor[queries], None
-        if (see <= keys[:, -1:]).any() or (floor > low).any():
-            hidden = tensor((keys[:, None] >= see[..., None]) | (keys[:, None] < floor[..., None]))[:, None]
+        if (see <= keys[:, -1:]).any() or (floor > low).any() or self.blind is not None:
+            unseen = (keys[:, None] >= see[..., None]) | (keys[:, None] < floor[..., None])
+            if self.blind is not None:
+                unseen |= keys[:, None] == self.blind[queries][..., None]
+            hidden = tensor(unseen)[:, None]
             mask = torch.zeros_like(hidden, dtype=pool.dtype).masked_fill_(hidden, -torch.inf)
         rows = self.rows[queries].ravel()
         return DenseCall(len(members), as_slice(rows) or tensor(rows), source, mask), rows
