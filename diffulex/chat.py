@@ -24,9 +24,10 @@ _ANSWER: Message = {"role": "assistant", "content": "."}
 class ChatError(UsageError):
     """`field` is the argument of the request that is at fault."""
 
+    field: str
+
     def __init__(self, message: str, field: str = "messages") -> None:
-        super().__init__(message)
-        self.field = field
+        super().__init__(message, field=field)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,14 +50,10 @@ class ChatOptions(Checked):
             raise ChatError(message, "continue_final_message")
         if self.add_generation_prompt is None:
             object.__setattr__(self, "add_generation_prompt", not self.continue_final_message)
-        if isinstance(self.tools, list | tuple):
+        if self.tools is not None:
             object.__setattr__(self, "tools", [_tool_schema(tool) for tool in self.tools])
-        for name in ("tools", "documents"):
-            if vars(self)[name] is not None and not _is_list_of_objects(vars(self)[name]):
-                raise ChatError(f"{name} must be a list of objects.", name)
-        variables = {} if self.chat_template_kwargs is None else self.chat_template_kwargs
-        if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
-            raise ChatError("chat_template_kwargs must be an object.", "chat_template_kwargs")
+            if not _is_list_of_objects(self.tools):
+                raise ChatError("tools must be a list of objects.", "tools")
 
 
 class ChatTemplate:

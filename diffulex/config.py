@@ -138,11 +138,13 @@ def _misplaced(key: str, label: str, declared: list[str], others: list[str]) -> 
     if not owners and key in original_names.ALL:
         return UsageError(
             f"Unknown option {key!r}. It is the original Diffulex's, where some other names mean other things too. "
-            "`diffulex.compat.from_original(model, options)` translates them all."
+            "`diffulex.compat.from_original(model, options)` translates them all.",
+            field=key,
         )
     if not owners:
         return unknown("option", key, declared + others)
     return UsageError(
         f"The option {key!r} does not apply to the strategy {label}, which takes {', '.join(declared) or 'none'}. "
-        f"It belongs to {', '.join(owners)}."
+        f"It belongs to {', '.join(owners)}.",
+        field=key,
     )

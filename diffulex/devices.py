@@ -32,14 +32,16 @@ def choose_device(asked: str | None, local: bool) -> str:
         return "cpu"
     kind, colon, index = asked.partition(":")
     if asked not in ("cpu", "mps") and not (kind == "cuda" and (index.isdecimal() or not colon)):
-        raise UsageError(f"device must be cpu, cuda, cuda:N or mps, not {asked!r}.")
+        raise UsageError(f"device must be cpu, cuda, cuda:N or mps, not {asked!r}.", field="device")
     if asked == "mps" and not (local and torch.backends.mps.is_available()):
-        raise UsageError("device is mps, but PyTorch finds no Apple GPU in this process.")
+        raise UsageError("device is mps, but PyTorch finds no Apple GPU in this process.", field="device")
     if local and kind == "cuda":
         usable = torch.cuda.is_available()
         if int(index or 0) >= (count := torch.cuda.device_count() if usable else 0):
             advice = "" if usable else _idle_gpu("")
-            raise UsageError(f"device is {asked}, but PyTorch finds {count} CUDA devices. {advice}".strip())
+            raise UsageError(
+                f"device is {asked}, but PyTorch finds {count} CUDA devices. {advice}".strip(), field="device"
+            )
     return asked
 
 

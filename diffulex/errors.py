@@ -6,7 +6,11 @@ from collections.abc import Iterable
 
 
 class UsageError(ValueError):
-    """A mistake that the user can mend. The message names the cause."""
+    """A mistake that the user can mend. The message names the cause, and `field` the option or argument at fault."""
+
+    def __init__(self, *args: object, field: str | None = None) -> None:
+        super().__init__(*args)
+        self.field = field
 
 
 class StrategyError(RuntimeError):
@@ -25,9 +29,17 @@ def warn(message: str) -> None:
     warnings.warn(message, DiffulexWarning, stacklevel=3)
 
 
-def unknown(kind: str, name: object, valid: Iterable[str]) -> UsageError:
-    """The error for a name that isn't among `valid`, with the nearest one if it looks like a typo."""
+def nearest(name: object, valid: Iterable[str]) -> str | None:
+    """What was meant, if `name` looks like a typo."""
+    return next(iter(difflib.get_close_matches(str(name), list(valid), n=1)), None)
+
+
+def advice(name: object, valid: Iterable[str]) -> str:
     choices = sorted(valid)
-    if close := difflib.get_close_matches(str(name), choices, n=1):
-        return UsageError(f"Unknown {kind} {name!r}. Did you mean {close[0]!r}?")
-    return UsageError(f"Unknown {kind} {name!r}. Valid choices: {', '.join(choices) or 'none'}.")
+    close = nearest(name, choices)
+    return f"Valid choices: {', '.join(choices) or 'none'}." if close is None else f"Did you mean {close!r}?"
+
+
+def unknown(kind: str, name: object, valid: Iterable[str], field: str | None = None) -> UsageError:
+    """The error for a name that isn't among `valid`. It is a key, unless `field` says whose value it is."""
+    return UsageError(f"Unknown {kind} {name!r}. {advice(name, valid)}", field=field or str(name))

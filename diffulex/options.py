@@ -1,13 +1,15 @@
 """Options, declared once as dataclass fields. Python, YAML, flags and HTTP all read these declarations."""
 
+import contextlib
 import dataclasses
 import functools
+import json
 import math
 import numbers
 import os
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
@@ -16,11 +18,12 @@ from diffulex.errors import UsageError
 T = TypeVar("T")
 
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "a string"}
+_LISTS, _MAPPINGS = (Sequence, list, tuple), (Mapping, dict)
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
 def option(default: T, help: str, *, low: float | None = None, high: float | None = None) -> T:
-    """Declare a dataclass field with its help text and its inclusive bounds."""
+    """Declare a dataclass field with its help text and its inclusive bounds, which in a list hold for each item."""
     return dataclasses.field(default=default, metadata={"help": help, "low": low, "high": high})
 
 
@@ -28,7 +31,7 @@ def option(default: T, help: str, *, low: float | None = None, high: float | Non
 class Option:
     name: str
     kind: type | None
-    """bool, int, float or str. None for anything else, which is passed on unchecked."""
+    """bool, int, float or str. None for a list, a mapping, a union or anything else."""
     default: Any
     """`dataclasses.MISSING` if the option must be given."""
     optional: bool
@@ -36,33 +39,115 @@ class Option:
     help: str = ""
     low: float | None = None
     high: float | None = None
+    members: tuple[Any, ...] = ()
+    """Where `kind` is None, the types that the annotation allows. Without any, a value is passed on unchecked."""
 
     def parse(self, value: Any) -> Any:
         """Check a value. Strings are read as the declared type, since flags and quoted YAML give nothing else."""
-        if self.kind is None or (isinstance(value, str) and value in self.choices):
+        members = self.members if self.kind is None else (self.kind,)
+        if not members or (self.kind is None and value is self.default):
             return value
-        spells_none = isinstance(value, str) and self.kind is not str and value.strip().lower() in ("none", "null")
+        if isinstance(value, str) and value in self.choices:
+            return value
+        spells_none = isinstance(value, str) and str not in members and value.strip().lower() in ("none", "null")
         if self.optional and (value is None or spells_none):
             return None
-        try:
-            parsed = _convert(value, self.kind)
-        except (ValueError, OverflowError):
-            raise UsageError(f"{self.name} must be {self._expected()}, not {value!r}.") from None
-        too_low = self.low is not None and parsed < self.low
-        too_high = self.high is not None and parsed > self.high
-        if too_low or too_high or (self.choices and parsed not in self.choices):
-            raise UsageError(f"{self.name} must be {self._expected()}, not {value!r}.")
+        with contextlib.suppress(ValueError):
+            parsed = self._read(value, members)
+            if not self.choices or parsed in self.choices:
+                return parsed
+        expected = _one_of(self.choices) if self.choices else self._expected(members)
+        is_text = isinstance(value, str) and any(_base(each) in _LISTS + _MAPPINGS for each in members)
+        hint = " As text, it takes JSON." if is_text else ""
+        raise UsageError(f"{self.name} must be {expected}, not {value!r}.{hint}", field=self.name)
+
+    def _read(self, value: Any, members: tuple[Any, ...]) -> Any:
+        """As the first of the types that fits, but the value's own type and literals come before the others."""
+        if not members or (value is None and types.NoneType in members):
+            return value
+        for member in sorted(members, key=lambda each: _base(each) not in (type(value), Literal)):
+            with contextlib.suppress(ValueError, OverflowError, RecursionError):
+                return self._read_as(value, _base(member), typing.get_args(member))
+        raise ValueError
+
+    def _read_as(self, value: Any, base: Any, inner: tuple[Any, ...]) -> Any:
+        if base in _LISTS:
+            return self._list(value, base, inner)
+        if base in _MAPPINGS:
+            return self._mapping(json.loads(value) if isinstance(value, str) else value, inner or (Any, Any))
+        if base is Literal:
+            return inner[inner.index(value if value in inner else _convert(value, type(inner[0])))]
+        # An infinite bias or bound is common among a list's or a mapping's numbers.
+        is_infinite = base is float and self.kind is None and isinstance(value, float) and math.isinf(value)
+        parsed = value if is_infinite else _convert(value, base)
+        too_low = base in (int, float) and self.low is not None and parsed < self.low
+        if too_low or (base in (int, float) and self.high is not None and parsed > self.high):
+            raise ValueError
         return parsed
 
-    def _expected(self) -> str:
-        if self.choices:
-            return "one of " + ", ".join(map(repr, self.choices))
-        kind = _KINDS[self.kind or str]
+    def _list(self, value: Any, base: Any, inner: tuple[Any, ...]) -> Any:
+        """Text is a JSON array, or items with commas between them. A lone number is a list of one."""
+        if isinstance(value, str):
+            words = [word.strip() for word in value.split(",")] if value.strip() else []
+            value = json.loads(value) if value.lstrip().startswith("[") else words
+        value = [value] if isinstance(value, numbers.Real) else value
+        items = value.tolist() if hasattr(value, "tolist") else value
+        if not isinstance(items, Collection) or isinstance(items, Mapping | bytes):
+            raise ValueError
+        hints = inner if base is tuple and inner and ... not in inner else (inner[:1] or (Any,)) * len(items)
+        parsed = [self._read(item, _members(hint)) for item, hint in zip(items, hints, strict=True)]
+        if type(value) in (list, tuple):
+            return (type(value) if base is Sequence else base)(parsed)
+        return value if parsed == list(items) else parsed  # an array or a set keeps what it can do
+
+    def _mapping(self, value: Any, inner: tuple[Any, ...]) -> Any:
+        if not isinstance(value, Mapping):
+            raise ValueError
+        keys, values = map(_members, inner)
+        parsed = {_UNBOUNDED._read(key, keys): self._read(item, values) for key, item in value.items()}
+        return value if type(value) is not dict and parsed == value else parsed  # a defaultdict stays one
+
+    def _expected(self, members: tuple[Any, ...]) -> str:
+        return " or ".join(self._describe(_base(each), typing.get_args(each)) for each in members) or "anything"
+
+    def _describe(self, base: Any, inner: tuple[Any, ...]) -> str:
+        if base is Literal:
+            return _one_of(inner)
+        if base in _LISTS:
+            items = [self._expected(_members(hint)) for hint in inner or (Any, ...)]
+            if base is tuple and inner and ... not in inner:
+                return f"a list of {len(items)} items ({', '.join(items)})"
+            return "a list" if items[0] == "anything" else f"a list (each item {items[0]})"
+        if base in _MAPPINGS:
+            keys, values = map(_members, inner or (Any, Any))
+            return f"a mapping (each key {_UNBOUNDED._expected(keys)}, each value {self._expected(values)})"
+        kind = _KINDS.get(base, "null")
+        if base not in (int, float) or (self.low is None and self.high is None):
+            return kind
         if self.low is not None and self.high is not None:
             return f"{kind} from {self.low} to {self.high}"
-        if self.low is not None:
-            return f"{kind} of at least {self.low}"
-        return kind if self.high is None else f"{kind} of at most {self.high}"
+        return f"{kind} of at least {self.low}" if self.high is None else f"{kind} of at most {self.high}"
+
+
+_UNBOUNDED = Option("key", None, None, False, ())
+
+
+def _one_of(choices: tuple[Any, ...]) -> str:
+    return "one of " + ", ".join(map(repr, choices))
+
+
+def _base(hint: Any) -> Any:
+    return typing.get_origin(hint) or hint
+
+
+def _united(hint: Any) -> tuple[Any, ...]:
+    return typing.get_args(hint) if _base(hint) in (typing.Union, types.UnionType) else (hint,)
+
+
+def _members(hint: Any) -> tuple[Any, ...]:
+    """The types that an annotation allows, or none if one of them can't be checked."""
+    known = (*_KINDS, *_LISTS, *_MAPPINGS, Literal, types.NoneType)
+    return _united(hint) if all(_base(member) in known for member in _united(hint)) else ()
 
 
 def _convert(value: Any, kind: type) -> Any:
@@ -88,16 +173,17 @@ def _declared(cls: Any) -> dict[str, Option]:
     declared = {}
     for field in dataclasses.fields(cls):
         hint = hints[field.name]
-        members = typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
-        first, *others = (member for member in members if member is not type(None))
-        choices = typing.get_args(first) if typing.get_origin(first) is Literal else ()
+        first, *others = (member for member in _united(hint) if member is not types.NoneType)
+        choices = typing.get_args(first) if _base(first) is Literal and not others else ()
         kind = type(choices[0]) if choices else first
+        is_plain = kind in _KINDS and not others
         declared[field.name] = Option(
             name=field.name,
-            kind=kind if kind in _KINDS and not others else None,
+            kind=kind if is_plain else None,
             default=field.default if field.default_factory is dataclasses.MISSING else field.default_factory(),
-            optional=type(None) in members,
+            optional=types.NoneType in _united(hint),
             choices=choices,
+            members=(first, *others) if not is_plain and _members(hint) else (),
             **{key: field.metadata[key] for key in ("help", "low", "high") if key in field.metadata},
         )
     return declared

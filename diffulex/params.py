@@ -27,10 +27,8 @@ class SamplingParams(Checked):
     def __post_init__(self) -> None:
         super().__post_init__()
         stop = (self.stop,) if isinstance(self.stop, str) else () if self.stop is None else self.stop
-        if not isinstance(stop, Sequence) or not all(isinstance(text, str) and text for text in stop):
-            raise UsageError(f"stop must be a non-empty string or a list of them, not {self.stop!r}.")
+        if not all(stop):
+            raise UsageError(f"stop must be a non-empty string or a list of them, not {self.stop!r}.", field="stop")
         object.__setattr__(self, "stop", tuple(stop))
         if self.decoding_options is not None:
-            if not isinstance(self.decoding_options, Mapping):
-                raise UsageError(f"decoding_options must be a mapping, not {self.decoding_options!r}.")
             object.__setattr__(self, "decoding_options", dict(self.decoding_options))

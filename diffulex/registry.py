@@ -41,7 +41,7 @@ def find_strategy(name: str | type) -> type[Strategy[Any]]:
     elif isinstance(name, str) and name in _entry_points("strategies"):
         found = _entry_points("strategies")[name].load()
     else:
-        raise unknown("decoding strategy", name, strategy_names())
+        raise unknown("decoding strategy", name, strategy_names(), field="decoding_strategy")
     if not (isinstance(found, type) and issubclass(found, Strategy)):
         raise UsageError(f"{name} is not a subclass of diffulex.Strategy.")
     if found.__abstractmethods__:

@@ -21,7 +21,10 @@ class FastDLLMv2(StaleCache, MultiBlock):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.block_size % self.sub_block_size:
-            raise UsageError(f"sub_block_size {self.sub_block_size} must divide block_size {self.block_size}.")
+            raise UsageError(
+                f"sub_block_size {self.sub_block_size} must divide block_size {self.block_size}.",
+                field="sub_block_size",
+            )
 
     def sub_block(self, seq: Sequence) -> range:
         """The leftmost one with a mask."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from diffulex.errors import UsageError, unknown
+from diffulex.errors import UsageError, nearest, unknown
 
 from ..store import CONFIG, SWEEP, read_record
 from .composition import CONFIGS, compose, names_in
@@ -64,8 +64,8 @@ def _find(config: str) -> Path:
         raise UsageError(f"{path} is not a run's folder: it has no config.yaml.")
     if path.suffix or len(path.parts) > 1:
         nearby = [str(each) for each in path.parent.glob("*") if each.suffix == path.suffix]
-        if nearby and "Did you mean" in str(error := unknown("path", config, nearby)):
-            raise error
+        if nearest(config, nearby):
+            raise unknown("path", config, nearby)
         raise UsageError(f"{path} doesn't exist.")
     raise unknown("recipe", config, names_in(CONFIGS))
 

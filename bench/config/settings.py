@@ -26,7 +26,9 @@ class EvalOptions(Checked):
 
     dataset_name: str = option("gsm8k", "Names of lm-eval tasks or groups, with commas between them.")
     dataset_data_files: str | None = option(None, "Local data: one file, or a folder of the data set's splits.")
-    dataset_columns: Mapping[str, str] | None = option(None, "For a field of the task, your column that holds it.")
+    dataset_columns: Mapping[str, str | int] | None = option(
+        None, "For a field of the task, your column that holds it."
+    )
     allow_faulty_data: bool = option(False, "Only warn of local rows that can't be scored, as for the Hub's.")
     dataset_limit: int | None = option(None, "Run only this many documents of each task, from the first.", low=1)
     include_path: str | None = option(None, "A folder of your own lm-eval task files.")
@@ -63,15 +65,11 @@ class EvalOptions(Checked):
         if type(self.think_end_token) is int:
             object.__setattr__(self, "think_end_token", str(self.think_end_token))
         super().__post_init__()
-        columns = {} if self.dataset_columns is None else self.dataset_columns
-        if not isinstance(columns, Mapping) or not all(type(name) in (str, int) for name in columns.values()):
-            raise UsageError(f"dataset_columns must map the task's fields to your columns' names, not {columns!r}.")
-        if columns and not self.dataset_data_files:
-            raise UsageError("dataset_columns names the columns of eval.dataset_data_files, which is not set.")
-        if not isinstance(self.chat_template_kwargs, Mapping | None):
-            raise UsageError(f"chat_template_kwargs must be a mapping, not {self.chat_template_kwargs!r}.")
+        if self.dataset_columns and not self.dataset_data_files:
+            message = "dataset_columns names the columns of eval.dataset_data_files, which is not set."
+            raise UsageError(message, field="dataset_columns")
         if not self.task_names:
-            raise UsageError("dataset_name names no task.")
+            raise UsageError("dataset_name names no task.", field="dataset_name")
 
     @property
     def task_names(self) -> list[str]:
@@ -101,7 +99,8 @@ class BenchConfig:
         try:
             if not isinstance(model, str):
                 hint = " Rename engine.model." if "model" in options else ""
-                raise UsageError(f"engine.model_path must be a Hub id, a folder or 'demo', not {model!r}.{hint}")
+                message = f"engine.model_path must be a Hub id, a folder or 'demo', not {model!r}.{hint}"
+                raise UsageError(message, field="model_path")
             for key in evaluation:
                 if key not in declared:
                     raise unknown("eval option", key, declared)
@@ -118,8 +117,7 @@ def with_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def located(error: UsageError, origins: Mapping[str, str]) -> UsageError:
-    """The same error, led by the file and line of the setting that it names first."""
+    """The same error, led by the file and line of the setting at fault."""
     places = {key.partition(".")[2]: origin for key, origin in origins.items()}
-    words = (word.strip("'.,:").rpartition(".")[2] for word in str(error).split()[:4])
-    origin = next((places[word] for word in words if word in places), COMMAND_LINE)
-    return error if origin == COMMAND_LINE else UsageError(f"{origin}: {error}")
+    origin = places.get(error.field, COMMAND_LINE) if error.field else COMMAND_LINE
+    return error if origin == COMMAND_LINE else UsageError(f"{origin}: {error}", field=error.field)

@@ -1,7 +1,6 @@
 """`diffulex bench`."""
 
 import argparse
-import json
 from pathlib import Path
 from typing import Any
 
@@ -37,12 +36,7 @@ def main(argv: list[str]) -> int:
 def _value(key: str, given: Any) -> Any:
     """An eval option that holds a mapping or a list takes JSON, as lm-eval's and vLLM's flags do."""
     declared = options_of(EvalOptions).get(key.removeprefix("eval."))
-    if declared is None or declared.kind is not None or not given.lstrip().startswith(("{", "[")):
-        return given
-    try:
-        return json.loads(given)
-    except json.JSONDecodeError as error:
-        raise UsageError(f"--{declared.name.replace('_', '-')} takes JSON, not {given!r} ({error.msg}).") from None
+    return declared.parse(given) if declared and declared.members else given
 
 
 def _parser(argv: list[str]) -> argparse.ArgumentParser:

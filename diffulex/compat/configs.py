@@ -72,7 +72,7 @@ def _sections(document: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     for key, value in document.items():
         if key in _SECTIONS:
             if not isinstance(value, Mapping | None):
-                raise UsageError(f"{key} must be a mapping, not {value!r}.")
+                raise UsageError(f"{key} must be a mapping, not {value!r}.", field=key)
             sections[key] |= value or {}
         elif isinstance(value, Mapping) and key not in (*names.ALL, *_EVAL_KEYS):
             raise unknown("section", key, _SECTIONS)

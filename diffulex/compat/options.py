@@ -42,7 +42,7 @@ def flattened(options: Mapping[str, Any]) -> dict[str, Any]:
     flat = {names.OPTION_ALIASES.get(key, key): value for key, value in options.items()}
     thresholds = flat.pop("decoding_thresholds", None) or {}
     if not isinstance(thresholds, Mapping):
-        raise UsageError(f"decoding_thresholds must be a mapping, not {thresholds!r}.")
+        raise UsageError(f"decoding_thresholds must be a mapping, not {thresholds!r}.", field="decoding_thresholds")
     for key, value in thresholds.items():
         if key not in names.THRESHOLDS:
             raise unknown("threshold", key, names.THRESHOLDS)
@@ -118,7 +118,7 @@ class Translation:
         if typed and (use is None or "use_lora" not in self._typed):
             use = bool(path)
         if use and not path:
-            raise UsageError("use_lora is on, but lora_path is empty.")
+            raise UsageError("use_lora is on, but lora_path is empty.", field="use_lora")
         if use:
             self._set("lora_path", path, "lora_path")
         elif path:
@@ -147,7 +147,9 @@ class Translation:
     def _strategy_for_mode(self) -> Any:
         mode = self._quirks.sampling_mode or ("edit" if self._quirks.model_name == "llada2dot1_mini" else "naive")
         if mode == "edit" and self._strategy in ("d2f", "fast_dllm_v2"):
-            raise UsageError(f"sampling_mode edit needs the strategy multi_bd or dmax, not {self._strategy}.")
+            raise UsageError(
+                f"sampling_mode edit needs the strategy multi_bd or dmax, not {self._strategy}.", field="sampling_mode"
+            )
         if mode == "naive" or self._strategy in ("multi_bd", "dmax", "edit"):
             self._used("sampling_mode")
         return "edit" if mode == "edit" and self._strategy == "multi_bd" else self._strategy
@@ -175,7 +177,8 @@ class Translation:
             if "sub_block_size" in self._left:
                 raise UsageError(
                     "sub_block_size can't be mixed with the original's settings. There, block_size is the sub-block, "
-                    "and a block is buffer_size of them."
+                    "and a block is buffer_size of them.",
+                    field="sub_block_size",
                 )
             self._set("sub_block_size", quirks.block_size, "block_size")
             self._set("block_size", quirks.block_size * quirks.buffer_size, "buffer_size")
@@ -193,7 +196,8 @@ class Translation:
         if (value := vars(self._quirks)[name]) != supported:
             raise UsageError(
                 f"{name} {value} is not supported by the strategy {strategy}, which decodes as its authors do. "
-                f"Set it to {str(supported).lower()}."
+                f"Set it to {str(supported).lower()}.",
+                field=name,
             )
         self._used(name)
 
@@ -217,7 +221,10 @@ class Translation:
             self._ignore("device_start")
         elif listed or self._quirks.device_start:
             if listed != list(range(min(listed, default=0), max(listed, default=-1) + 1)):
-                raise UsageError(f"device_ids {listed} must be consecutive. Pick others with CUDA_VISIBLE_DEVICES.")
+                raise UsageError(
+                    f"device_ids {listed} must be consecutive. Pick others with CUDA_VISIBLE_DEVICES.",
+                    field="device_ids",
+                )
             first = listed[0] if listed else self._quirks.device_start
             self._set("device", f"cuda:{first}", "device_ids" if listed else "device_start")
 
@@ -239,5 +246,5 @@ class Translation:
 def _device_ids(value: Any) -> list[int]:
     words = re.findall(r"[^\s,\[\]()]+", str(value))
     if not all(word.isdecimal() for word in words):
-        raise UsageError(f"device_ids must be a list of GPU numbers, not {value!r}.")
+        raise UsageError(f"device_ids must be a list of GPU numbers, not {value!r}.", field="device_ids")
     return [int(word) for word in words]

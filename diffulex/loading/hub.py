@@ -20,7 +20,7 @@ def locate(name: str, what: str, patterns: Sequence[str], revision: str | None =
     path = DEMO if name == "demo" else Path(name).expanduser()
     if path.is_dir():
         if revision is not None:
-            raise UsageError(f"revision applies to a Hub id, but the {what} {name} is a folder.")
+            raise UsageError(f"revision applies to a Hub id, but the {what} {name} is a folder.", field="revision")
         return Location(name=name, folder=path.absolute(), stamp=_stamp(path))
     if path.exists():
         raise UsageError(f"The {what} {name} is a file. Give the folder that holds it.")

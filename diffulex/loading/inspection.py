@@ -49,7 +49,9 @@ def inspect_model(model: str, options: EngineOptions) -> ModelInfo:
     elif options.mask_token_id is None:
         mask, mask_origin = None, "the model has no mask"
     else:
-        raise UsageError(f"mask_token_id doesn't apply to {family.name}, which has no mask token.")
+        raise UsageError(
+            f"mask_token_id doesn't apply to {family.name}, which has no mask token.", field="mask_token_id"
+        )
 
     return ModelInfo(
         name=model,

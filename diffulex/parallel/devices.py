@@ -23,14 +23,16 @@ def gpus(config: Config) -> range:
 def check_devices(config: Config) -> None:
     tensor, data = config.options.tensor_parallel_size, config.options.data_parallel_size
     asked = f"tensor_parallel_size {tensor} and data_parallel_size {data} need {tensor * data}"
+    field = "tensor_parallel_size" if tensor > 1 else "data_parallel_size"
     if config.options.device == "mps":
         if tensor * data > 1:
-            raise UsageError(f"{asked} GPUs, but device='mps' is one.")
+            raise UsageError(f"{asked} GPUs, but device='mps' is one.", field=field)
     elif config.options.device != "cpu":
         if tensor * data > len(found := gpus(config)):
-            raise UsageError(f"{asked} GPUs, but PyTorch finds {len(found)} from cuda:{found.start} on.")
+            raise UsageError(f"{asked} GPUs, but PyTorch finds {len(found)} from cuda:{found.start} on.", field=field)
     elif tensor * data > _PROCESSES_PER_CORE * (cores := os.cpu_count() or 1):
-        raise UsageError(f"{asked} processes, more than {_PROCESSES_PER_CORE} for each of the {cores} CPU cores.")
+        message = f"{asked} processes, more than {_PROCESSES_PER_CORE} for each of the {cores} CPU cores."
+        raise UsageError(message, field=field)
 
 
 def for_process(config: Config, **options: object) -> Config:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from diffulex import registry
-from diffulex.chat import ChatError, ChatOptions
-from diffulex.errors import UsageError, unknown
+from diffulex.chat import ChatOptions
+from diffulex.errors import UsageError, advice, unknown
 from diffulex.options import Checked, Option, option, options_of
 from diffulex.params import SamplingParams
 from diffulex.server.encoding import DEEPEST, is_within
@@ -70,7 +70,10 @@ class Body:
         return self.left.pop(name, None)
 
     def take(self, name: str) -> Any:
-        value, most = self.take_bulk(name), self._limits.max_option_bytes
+        return self._bounded(name, self.take_bulk(name))
+
+    def _bounded(self, name: str, value: Any) -> Any:
+        most = self._limits.max_option_bytes
         if not is_within(value, most) or len(json.dumps(value)) > most:
             raise invalid(name, f"{name} is over the limit of {most} bytes or {DEEPEST} levels of JSON.")
         return value
@@ -78,9 +81,10 @@ class Body:
     def take_option(self, declared: Option) -> Any:
         value = self.take(declared.name)
         try:
-            return declared.default if value is None else declared.parse(value)
+            parsed = declared.default if value is None else declared.parse(value)
         except UsageError as error:
-            raise HttpError("malformed_body", str(error), declared.name) from None
+            raise HttpError("malformed_body" if declared.kind else "invalid_request", str(error), error.field) from None
+        return self._bounded(declared.name, parsed) if declared.members else parsed  # it may have come as JSON text
 
     def delivery(self) -> Delivery:
         return Delivery(**{name: self.take_option(declared) for name, declared in options_of(Delivery).items()})
@@ -89,8 +93,7 @@ class Body:
         """`neutral` lists fields that are not supported, each with the values that ask for nothing."""
         for name in list(self.left):
             if name not in neutral:
-                hint = unknown("field", name[:100], self._known)
-                raise invalid(name, f"The field {name[:100]!r} is not supported. {str(hint).partition('. ')[2]}")
+                raise invalid(name, f"The field {name[:100]!r} is not supported. {advice(name[:100], self._known)}")
             value = self.take(name)
             # 0 equals False in Python, but `logprobs: 0` asks for something.
             if not any(value == each and isinstance(value, bool) == isinstance(each, bool) for each in neutral[name]):
@@ -113,14 +116,22 @@ class Body:
     def chat_options(self) -> ChatOptions:
         source = self._template()
         values = {
-            name: self.take_bulk(name) if declared.kind is None else self.take_option(declared)
+            name: self._chat_input(name) if declared.kind is None else self.take_option(declared)
             for name, declared in chat_options(self._service).items()
         }
         values["chat_template"] = source
         try:
             return ChatOptions(**values)
-        except ChatError as error:
+        except UsageError as error:
             raise invalid(error.field, str(error)) from None
+
+    def _chat_input(self, name: str) -> Any:
+        """Bounded before its option checks it item by item."""
+        value, most = self.take_bulk(name), self._limits.max_chat_values
+        if isinstance(value, str) or not is_within(value, most):
+            limit = f"the limit of {most} values and {DEEPEST} levels"
+            raise invalid(name, f"{name} must be a list or an object within {limit} of JSON.")
+        return value
 
     def _template(self) -> str | None:
         """A template is a program. Jinja's sandbox keeps it from the machine, but bounds neither time nor memory."""

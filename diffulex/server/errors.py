@@ -36,7 +36,7 @@ class HttpError(Exception):
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
 
-def invalid(param: str, message: str) -> HttpError:
+def invalid(param: str | None, message: str) -> HttpError:
     return HttpError("invalid_request", message, param)
 
 

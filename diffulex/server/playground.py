@@ -1,7 +1,8 @@
 """The page at /, and the two routes that are private to it."""
 
-import dataclasses
+import contextlib
 import itertools
+import json
 from collections.abc import AsyncIterator, Iterable
 from importlib import resources
 from typing import Any
@@ -66,13 +67,21 @@ async def run(body: Body, service: Service) -> Response:
 
 
 def _strategy_controls(strategy: Any) -> list[Json]:
-    declared = options_of(type(strategy)).values()
-    return [_control(option, vars(strategy)[option.name]) for option in declared if option.kind is not None]
+    controls = []
+    for option in options_of(type(strategy)).values():
+        value = vars(strategy)[option.name]
+        if option.kind is not None:
+            controls.append(_control(option, value))
+        elif option.members and str not in option.members:
+            with contextlib.suppress(TypeError):  # a value that JSON can't hold has no control, and stays as it is
+                controls.append(_control(option, value if isinstance(value, str | None) else json.dumps(value)))
+    return controls
 
 
 def _control(option: Option, value: Any) -> Json:
-    assert option.kind is not None
-    return dataclasses.asdict(dataclasses.replace(option, default=value)) | {"kind": option.kind.__name__}
+    """A list or a mapping is edited as text."""
+    fields = {name: each for name, each in vars(option).items() if name != "members"}
+    return fields | {"default": value, "kind": (option.kind or str).__name__}
 
 
 async def _frames(call: Call, decode: Decode) -> AsyncIterator[Json]:

@@ -39,7 +39,7 @@ _WRAPPER = re.compile(r"OptimizedModule$|PeftModel|LoraModel$|\w*DataParallel$|D
 
 def family_named(name: str) -> Family:
     if name not in FAMILIES:
-        raise unknown("model_name", name, FAMILIES)
+        raise unknown("model_name", name, FAMILIES, field="model_name")
     return FAMILIES[name]
 
 

@@ -74,7 +74,8 @@ def test_a_run_with_such_text_resumes_and_repeats(bench, text):
 
 
 def test_a_flag_for_a_mapping_takes_json(bench):
-    assert "--chat-template-kwargs takes JSON" in bench.error("--chat-template-kwargs", "{a: 1")
+    message = bench.error("--chat-template-kwargs", "{a: 1")
+    assert "chat_template_kwargs must be a mapping" in message and "takes JSON" in message
 
 
 def test_no_cell_is_a_formula_and_numbers_stay_numbers(bench, monkeypatch):
