@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from diffulex.compat.results import OriginalOutput, OriginalOutputs
+from diffulex.compat import results as original
 from diffulex.sequence import Write
 
 FinishReason = Literal["eos", "length", "stop", "max_nfe", "repetition", "aborted", "error"]
 
 
 @dataclass
-class Output(OriginalOutput):
+class Output:
     """One request's answer. While the request runs, `text` and `token_ids` only ever grow."""
 
     req_id: int
@@ -43,8 +43,23 @@ class Output(OriginalOutput):
     def is_finished(self) -> bool:
         return self.finish_reason is not None
 
+    @property
+    def full_response(self) -> list[int]:
+        """Every generated position that is filled, the EOS and what follows it included."""
+        return self.token_ids + [token for token in self.draft_ids if token is not None]
 
-class Outputs(list[Output], OriginalOutputs):
+    @property
+    def truncated_response(self) -> list[int]:
+        """The original Diffulex's name for `token_ids`."""
+        return self.token_ids
+
+    @property
+    def completion_reason(self) -> str | None:
+        """`finish_reason` in the original Diffulex's words."""
+        return original.completion_reason(self.finish_reason, len(self.token_ids) == self.max_tokens)
+
+
+class Outputs(list[Output]):
     """The answers of one `generate` call, in prompt order."""
 
     def __init__(self, outputs: Iterable[Output], seconds: float, decode: Callable[[list[int]], str]) -> None:
@@ -62,6 +77,23 @@ class Outputs(list[Output], OriginalOutputs):
     def tokens_per_second(self) -> float:
         """Visible tokens over wall time."""
         return sum(len(output.token_ids) for output in self) / self.seconds
+
+    # The rest are the members of the original Diffulex's `GenerationOutputs`.
+    total_time = decode_time = property(original.total_time)
+    total_generated_tokens = decode_tokens = property(original.total_generated_tokens)
+    throughput = decode_throughput = property(original.throughput)
+    e2e_throughput, e2e_total_time = property(original.e2e_throughput), property(original.e2e_total_time)
+    avg_e2e_tps, avg_decode_tps = property(original.avg_e2e_tps), property(original.avg_decode_tps)
+    trajectories = property(lambda self: original.trajectories(self, self._decode))
+
+    def to_benchmark_format(self) -> list[dict[str, Any]]:
+        return original.benchmark_format(self, self._decode)
+
+    def request_metrics(self, index: int) -> dict[str, float]:
+        return original.request_metrics(self[index])
+
+    def log_summary(self) -> None:
+        original.log_summary(self)
 
 
 @dataclass

@@ -4,6 +4,9 @@ import ast
 import re
 import subprocess
 import sys
+import tomllib
+
+import pytest
 
 from diffulex import registry
 from diffulex.models.families import FAMILIES
@@ -43,13 +46,9 @@ ENTRY_POINTS = {
 NEED_COMPAT = {
     ("outputs", "compat.results"),
     ("config", "compat.names"),
-    ("compat.server_flags", "cli.flags"),
     ("server.app", "compat.server_routes"),
-    ("server.guard", "compat.server_shapes"),
-    ("server.schema", "compat.server_routes"),
     ("bench.config", "compat.configs"),
     ("bench.runs.execute", "compat.result_files"),
-    ("bench.tasks.catalog", "compat"),
 }
 """Released members, routes and configs that take the original Diffulex's names."""
 
@@ -95,6 +94,23 @@ def test_imports_point_down():
     }
     assert len(pairs) > 300
     assert {pair for pair in pairs if not points_down(*pair, LAYERS)} == NEED_COMPAT
+
+
+@pytest.mark.parametrize(
+    ("library", "pattern", "home"),
+    [
+        ("lm-eval", r"lm_eval(\.\w+)*\._[a-z]|\._filters\b", "bench.tasks.private"),
+        ("ray", r"\bray\._", "parallel.data.gateway"),
+        ("datasets", r"\bdatasets\.data_files", "bench.tasks.data"),
+        ("peft", r"\bpeft\.tuners", "loading.adapter_tensors"),
+    ],
+)
+def test_a_private_interface_has_one_file_and_an_upper_bound(library, pattern, home):
+    assert [module for module, path in sources() if re.search(pattern, path.read_text())] == [home]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    lists = [project["dependencies"], *project["optional-dependencies"].values()]
+    needs = [need for each in lists for need in each if re.fullmatch(rf"{library}([<>=].*)?", need)]
+    assert needs and all("<" in need for need in needs)
 
 
 def test_no_strategy_or_family_is_named_in_the_engine_or_a_kernel():

@@ -17,8 +17,6 @@ from jinja2 import UndefinedError
 from lm_eval.api.group import Group
 from lm_eval.api.instance import Instance
 from lm_eval.api.task import ConfigurableTask
-from lm_eval.tasks._index import Entry, Kind
-from lm_eval.tasks._yaml_loader import load_yaml
 
 from diffulex.errors import UsageError, warn
 
@@ -29,6 +27,7 @@ from .data.tables import Table
 from .data.vetting import naming_the_row, vet_rows, vet_targets
 from .derived import DERIVED
 from .execution import local_code_eval
+from .private import Entry, Kind, load_yaml
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,5 @@
 """Finds lm-eval's tasks by name, without the minute that it takes to index all of them."""
 
-import difflib
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -9,20 +8,19 @@ from typing import Any
 import lm_eval.tasks
 import yaml
 from lm_eval.tasks import TaskManager
-from lm_eval.tasks._index import Entry, Kind
-from lm_eval.tasks._yaml_loader import load_yaml
 
-from diffulex import compat
-from diffulex.errors import UsageError
+from diffulex.errors import UsageError, nearest
+
+from .private import Entry, Kind, load_yaml
 
 BUILT_IN = Path(lm_eval.tasks.__file__).parent
-_ORIGINAL = Path(compat.__file__).parent / "tasks"
+_GSM8K = Path(__file__).parent / "gsm8k"
 _NAME = re.compile(rb"""^["']?(?:task|group)["']?: *["']?([\w.-]+)""", re.MULTILINE)
 
 
 def manager_for(name: str, include_path: str | None, also: Iterable[str] = ()) -> TaskManager:
     """A task manager that knows `name` and its members. `also` are further names to suggest for a typo."""
-    own = [_ORIGINAL, *([Path(include_path).expanduser()] if include_path else [])]
+    own = [_GSM8K, *([Path(include_path).expanduser()] if include_path else [])]
     if include_path and not own[-1].is_dir():
         raise UsageError(f"eval.include_path is {include_path}, which is not a folder.")
     named = [[folder] for folder in sorted(BUILT_IN.iterdir(), reverse=True) if name.startswith(folder.name)]
@@ -38,8 +36,8 @@ def manager_for(name: str, include_path: str | None, also: Iterable[str] = ()) -
         except (yaml.YAMLError, OSError, ValueError) as error:
             raise UsageError(f"There is no task {name!r}, and {path} can't be read: {error}") from None
     names = [*known, *TaskManager(include_path=own, include_defaults=False).all_tasks, *also]
-    close = difflib.get_close_matches(name, names, n=1)
-    hint = f"Did you mean {close[0]!r}?" if close else "`lm-eval ls tasks` lists them."
+    close = nearest(name, names)
+    hint = f"Did you mean {close!r}?" if close else "`lm-eval ls tasks` lists them."
     raise UsageError(f"Unknown task {name!r}. {hint}")
 
 

@@ -7,6 +7,8 @@ from lm_eval.api.task import ConfigurableTask
 
 from diffulex.errors import unknown
 
+from .private import filters_of
+
 
 class Headline(NamedTuple):
     """The metric and the filter whose mean is reported as accuracy."""
@@ -22,7 +24,7 @@ def headline(task: ConfigurableTask, asked: str | None) -> Headline:
     """By default the first metric that is a mean of scores, under the filter that doesn't depend on a marker."""
     better = task.higher_is_better()
     metrics = [name for name, aggregate in task.aggregation().items() if aggregate is mean and better.get(name)]
-    filters = [each.name for each in task._filters]
+    filters = [each.name for each in filters_of(task)]
     metric, chosen = next(iter(metrics), None), "flexible-extract" if "flexible-extract" in filters else filters[0]
     for part in map(str.strip, asked.split(",") if asked else ()):
         if part in metrics:

@@ -13,6 +13,7 @@ from ..store import FORMAT, Record
 from . import Document, digest
 from .derived import UNPARSED
 from .headline import Headline
+from .private import filters_of
 from .queries import Query
 
 
@@ -66,7 +67,7 @@ def _judge(document: Document, answers: Sequence[Answer], main: Headline) -> Rec
         for each in document.instances
     ]
     verdict: Record = {"answer": None, "score": None, "metrics": {}, "unparsed": []}
-    for ensemble in document.task._filters:
+    for ensemble in filters_of(document.task):
         ensemble.apply(instances)
         filtered = [instance.filtered_resps[ensemble.name] for instance in instances]
         metrics = plain(document.task.process_results(document.content, filtered))

@@ -26,7 +26,7 @@ def main(argv: list[str], as_module: bool = False) -> int:
 
 def _serve(argv: list[str], as_module: bool) -> int:
     from diffulex.api import Diffulex
-    from diffulex.compat.server_flags import add_original_flags, with_original_flags
+    from diffulex.compat.server_flags import PREFIX, add_original_flags, with_original_flags
     from diffulex.profiler import Profiler, ProfilerOptions
     from diffulex.server.process import serve
 
@@ -49,8 +49,9 @@ def _serve(argv: list[str], as_module: bool) -> int:
         raise UsageError(f"Two models are named: {args.checkpoint} and {args.model}.")
     if not (model := args.checkpoint or model):
         raise UsageError("Name a model, as in `diffulex serve demo`, or a recipe with --config.")
+    theirs, has_config = flags.given(args, PREFIX), args.config is not None
     return serve(
-        lambda: Diffulex(model, **with_original_flags(model, options, args, as_module)),
+        lambda: Diffulex(model, **with_original_flags(model, options, theirs, has_config, as_module)),
         server,
         Profiler(profiling) if profiling.torch_profiler_dir else None,
         _defaults(args.recipe) if args.sampling_from_config else None,

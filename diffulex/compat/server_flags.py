@@ -3,13 +3,13 @@
 import argparse
 from typing import Any
 
-from diffulex.cli.flags import given
 from diffulex.compat.options import accept_original, from_original
 from diffulex.engine_options import EngineOptions
 from diffulex.errors import UsageError
 from diffulex.options import options_of
 
-_ORIGINAL = "original."
+PREFIX = "original."
+"""Of these flags' names among the parsed arguments."""
 _WITH_VALUE = (
     "sampling_mode",
     "remask_threshold",
@@ -43,20 +43,19 @@ _SWITCHES = {
 def add_original_flags(parser: argparse.ArgumentParser) -> None:
     hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
     for name in _WITH_VALUE:
-        parser.add_argument("--" + name.replace("_", "-"), dest=_ORIGINAL + name, **hidden)
+        parser.add_argument("--" + name.replace("_", "-"), dest=PREFIX + name, **hidden)
     for flag, (name, value) in _SWITCHES.items():
-        parser.add_argument(flag, dest=_ORIGINAL + name, action="store_const", const=value, **hidden)
+        parser.add_argument(flag, dest=PREFIX + name, action="store_const", const=value, **hidden)
 
 
 def with_original_flags(
-    model: str, options: dict[str, Any], args: argparse.Namespace, as_module: bool
+    model: str, options: dict[str, Any], theirs: dict[str, Any], has_config: bool, as_module: bool
 ) -> dict[str, Any]:
     """The arguments of `Diffulex`. A command line that was written for the original keeps its meaning and defaults.
 
     It shows by a flag that only the original has, or by the original's command with --model-name, which it needs.
     """
-    theirs = given(args, _ORIGINAL)
-    if args.config is None:
+    if not has_config:
         return (from_original if as_module and "model_name" in options else accept_original)(model, options | theirs)
     if foreign := sorted(theirs.keys() - options_of(EngineOptions).keys()):
         # They would have the file's settings read in the original's meaning too.

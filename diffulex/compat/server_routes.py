@@ -5,27 +5,25 @@ from collections.abc import AsyncIterator
 
 from starlette.responses import Response
 
-from diffulex.compat import server_shapes as shapes
-from diffulex.options import Option
-from diffulex.server import openai
+from diffulex.compat.results import completion_reason
+from diffulex.server import denoising, openai
 from diffulex.server.body import Body
-from diffulex.server.call import Call, Snapshot, Watch
+from diffulex.server.call import Call, Snapshot
 from diffulex.server.encoding import Encoder
 from diffulex.server.responses import Json, event_stream, json_response, new_id
 from diffulex.server.service import Service
 
-STREAM_MODE = Option(
-    "stream_mode", str, "denoise", True, ("denoise", "block_append"), "Stream each denoising step, or settled text."
-)
+_ROLE_LINES = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
+"""What stands in for a missing chat template."""
 
 
 def asks_for_original(body: Body) -> bool:
-    return STREAM_MODE.name in body.left
+    return denoising.STREAM_MODE.name in body.left
 
 
 async def generate(body: Body, service: Service) -> Response:
     delivery = body.delivery()
-    watch = _watch(body, delivery.stream)
+    watch = denoising.watch_of(body, delivery.stream)
     order = body.prompt_order([body.take_bulk("prompt")], delivery)
     head = {"id": new_id("diffulex")}
     # The original's clients count on other fields being ignored. The answer at least says which were.
@@ -35,15 +33,15 @@ async def generate(body: Body, service: Service) -> Response:
         events = _events(call, service.encoder, head, ignored)
         return event_stream(events, lambda error: head | {"event": "error", "message": error.message})
     (ending,) = await call.endings()
-    return json_response(head | shapes.reply(ending, call.params[0].max_tokens, service.encoder.decode) | ignored)
+    return json_response(head | _reply(call, ending, service.encoder) | ignored)
 
 
 async def chat(body: Body, service: Service) -> Response:
     delivery = body.delivery()
-    watch = _watch(body, delivery.stream)
+    watch = denoising.watch_of(body, delivery.stream)
     options = openai.chat_options(body)
     if not (options.chat_template or service.encoder.tokenizer.chat_template):
-        options = dataclasses.replace(options, chat_template=shapes.ROLE_LINES, add_special_tokens=True)
+        options = dataclasses.replace(options, chat_template=_ROLE_LINES, add_special_tokens=True)
     order = body.chat_order(body.take_bulk("messages"), options, delivery)
     openai.check_rest(body)
     call = await service.start(order, watch)
@@ -57,20 +55,22 @@ async def chat(body: Body, service: Service) -> Response:
     return json_response(head | _last_word(call, ending, openai.CHAT.as_answer(ending.text)))
 
 
-def _watch(body: Body, stream: bool) -> Watch:
-    mode = body.take_option(STREAM_MODE)
-    return "ending" if not stream else "steps" if mode == "denoise" else "text"
-
-
 async def _events(call: Call, encoder: Encoder, head: Json, last: Json) -> AsyncIterator[Json]:
-    before = Snapshot()
-    async for _, snapshot in call.updates():
-        if call.watch == "steps":
-            yield head | shapes.buffer_snapshot(snapshot, encoder.config.model.mask_token_id, encoder.decode)
-        elif (event := shapes.append(snapshot, before))["text"] or event["token_ids"]:
-            yield head | event
-        before = snapshot
-    yield head | {"event": "final"} | shapes.reply(before, call.params[0].max_tokens, encoder.decode) | last
+    async for event in denoising.events(call, encoder):
+        yield head | event
+    yield head | {"event": "final"} | _reply(call, call.latest[0], encoder) | last
+
+
+def _reply(call: Call, ending: Snapshot, encoder: Encoder) -> Json:
+    return {
+        "text": ending.text,
+        "token_ids": ending.token_ids,
+        "nfe": ending.nfe,
+        "finish_reason": _reason(call, ending),
+        "full_text": encoder.decode(ending.filled_ids),
+        "full_token_ids": ending.filled_ids,
+        **denoising.speed(ending),
+    }
 
 
 async def _chunks(call: Call, head: Json) -> AsyncIterator[Json]:
@@ -83,5 +83,9 @@ async def _chunks(call: Call, head: Json) -> AsyncIterator[Json]:
 
 
 def _last_word(call: Call, ending: Snapshot, content: Json) -> Json:
-    reason = shapes.completion_reason(ending.finish_reason, len(ending.token_ids) == call.params[0].max_tokens)
-    return {"choices": [{"index": 0, **content, "finish_reason": reason}], "usage": openai.usage([ending])}
+    choice = {"index": 0, **content, "finish_reason": _reason(call, ending)}
+    return {"choices": [choice], "usage": openai.usage([ending])}
+
+
+def _reason(call: Call, ending: Snapshot) -> str | None:
+    return completion_reason(ending.finish_reason, len(ending.token_ids) == call.params[0].max_tokens)

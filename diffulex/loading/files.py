@@ -9,13 +9,13 @@ from diffulex.models.config_file import ConfigFile
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 with a byte order mark, which is what Windows PowerShell writes."""
+    """UTF-8, or the UTF-16 that Windows PowerShell writes."""
     try:
         data = path.read_bytes()
     except OSError as error:
         raise UsageError(f"Can't read {path}: {error.strerror}.") from None
     try:
-        return data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{path}, line {line}: not UTF-8 text.") from None

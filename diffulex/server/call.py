@@ -32,6 +32,10 @@ class Snapshot:
     finish_reason: FinishReason | None = None
     error: str | None = None
 
+    @property
+    def filled_ids(self) -> list[int]:
+        return [*self.token_ids, *(token for token in self.draft_ids if token is not None)]
+
     @classmethod
     def of(cls, output: Output) -> Self:
         return cls(

@@ -20,6 +20,7 @@ REJECTIONS = {
     "not_ready": 503,
 }
 _STATUS = REJECTIONS | {"disconnected": 499, "error": 500, "engine_failed": 503, "shutdown": 503, "timeout": 504}
+_STATUS_AT = {"/generate": {"malformed_body": 422, "error": 503}}  # what that route's clients expect
 _LONGEST_MESSAGE = 1000  # a message may quote what the client sent
 
 
@@ -29,6 +30,9 @@ class HttpError(Exception):
         self.message = message if len(message) <= _LONGEST_MESSAGE else message[:_LONGEST_MESSAGE] + "..."
         self.param = param and param[:_LONGEST_MESSAGE]
         super().__init__(self.message)
+
+    def status_at(self, path: str) -> int:
+        return _STATUS_AT.get(path, {}).get(self.code, self.status)
 
     def body(self) -> dict[str, Any]:
         """In OpenAI's format."""

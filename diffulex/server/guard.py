@@ -7,7 +7,6 @@ import logging
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from diffulex.compat.server_shapes import error_fields, error_status
 from diffulex.errors import UsageError
 from diffulex.server.errors import REJECTIONS, HttpError, unless
 from diffulex.server.responses import json_response
@@ -46,7 +45,8 @@ class Guard:
             if error.code in REJECTIONS:
                 self._service.metrics.rejections[error.code] += 1
             extra = _HEADERS.get(error.code, {}) | ({"Connection": "close"} if unread else {})
-            response = json_response(error.body() | error_fields(error), error_status(scope["path"], error), extra)
+            # FastAPI's clients look for the message under `detail`.
+            response = json_response(error.body() | {"detail": error.message}, error.status_at(scope["path"]), extra)
             await response(scope, receive, send)
 
     def _check_key(self, path: str, headers: Headers) -> None:

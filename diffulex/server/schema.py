@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from importlib import metadata
 
 from diffulex import registry
-from diffulex.compat.server_routes import STREAM_MODE
 from diffulex.options import Option, options_of
 from diffulex.server import openai
 from diffulex.server.body import ADD_SPECIAL_TOKENS, Delivery, chat_options, sampling_options
+from diffulex.server.denoising import STREAM_MODE
 from diffulex.server.responses import Json
 from diffulex.server.service import Service
 

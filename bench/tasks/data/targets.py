@@ -10,6 +10,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.task import ConfigurableTask
 
 from ..headline import Headline
+from ..private import filters_of
 
 _WAYS_TO_ANSWER = (
     "{}",
@@ -80,7 +81,7 @@ def _message(answer: str, fault: str) -> str:
 class _Scorer:
     def __init__(self, task: ConfigurableTask, metric: str, filter: str) -> None:
         self._task, self._metric, self._ways = task, metric, list(_WAYS_TO_ANSWER)
-        self._filter = next(each for each in task._filters if each.name == filter)
+        self._filter = next(each for each in filters_of(task) if each.name == filter)
 
     def accepts(self, instance: Instance, *answers: str) -> bool:
         for way in self._ways:

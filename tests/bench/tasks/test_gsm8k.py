@@ -2,12 +2,13 @@
 
 import json
 import random
+from pathlib import Path
 
 import pytest
 
+import diffulex_bench
 from diffulex.bench.config.settings import EvalOptions
-from diffulex.bench.tasks import load_documents
-from diffulex.compat import gsm8k
+from diffulex.bench.tasks import gsm8k, load_documents
 from diffulex.compat.configs import TASK_SETTINGS, TASKS
 from support import OUTSIDE_DATA
 
@@ -45,6 +46,17 @@ def test_each_task_has_its_prompt_and_reads_both_schemas(tmp_path, name, expecte
         assert (config.dataset_path, config.dataset_name) == ("openai/gsm8k", "main")
         assert config.filter_list[0]["filter"][0]["filter_fn"].__name__ == scorer
         assert [document.task.process_results(document.content, [a])["exact_match"] for a in ("1234", "7")] == [1, 0]
+
+
+def test_a_copy_of_a_task_file_with_the_released_import_path_still_loads(tmp_path):
+    text = Path(diffulex_bench.TASKS, "gsm8k_boxed.yaml").read_text().replace("task: gsm8k_boxed", "task: mine")
+    (tmp_path / "mine.yaml").write_text(text.replace("diffulex.bench.tasks.gsm8k", "diffulex.compat.gsm8k"))
+    (data := tmp_path / "test.jsonl").write_text(json.dumps({"question": "Q?", "answer": "#### 7"}))
+    options = EvalOptions(dataset_name="mine", include_path=str(tmp_path), dataset_data_files=str(data))
+    (document,) = load_documents(options, str)
+    assert document.task.process_results(document.content, ["7"]) == {"exact_match": 1}
+    shipped = {path.stem for path in Path(diffulex_bench.TASKS).glob("*.yaml")}
+    assert shipped == {*TASKS, "gsm8k_boxed", "gsm8k_step_by_step"}
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,6 @@ task: gsm8k_step_by_step
 doc_to_text: "{{question}}\nLet's think step by step\n"
 filter_list:
   - name: final-answer
-    filter: [{function: custom, filter_fn: !function diffulex.compat.gsm8k.first_candidate }]
+    filter: [{function: custom, filter_fn: !function diffulex.bench.tasks.gsm8k.first_candidate }]
   - name: either-of-two
-    filter: [{function: custom, filter_fn: !function diffulex.compat.gsm8k.two_candidates }]
+    filter: [{function: custom, filter_fn: !function diffulex.bench.tasks.gsm8k.two_candidates }]

@@ -5,4 +5,4 @@ doc_to_text: "<role>SYSTEM</role>detailed thinking off<|role_end|><role>HUMAN</r
 generation_kwargs: {until: ["<|role_end|>", "</s>"], do_sample: false, temperature: 0.0, max_gen_toks: 8192}
 filter_list:
   - name: none
-    filter: [{function: custom, filter_fn: !function diffulex.compat.gsm8k.two_candidates }]
+    filter: [{function: custom, filter_fn: !function diffulex.bench.tasks.gsm8k.two_candidates }]
