@@ -21,6 +21,7 @@ class DiffulexLM(LM):
     def __init__(self, llm: Diffulex, **options: Any) -> None:
         super().__init__()
         self.llm = llm
+        """The engine that answers."""
         self.translator = Translator(llm.config, llm.tokenizer, EvalOptions(**options))
         self.seconds = 0.0
         """The wall time for which the engine has had work, less what a caller took while the engine stood still."""
@@ -71,6 +72,7 @@ class DiffulexLM(LM):
         return self.llm.tokenizer.name_or_path.replace("/", "__")
 
     def get_model_info(self) -> dict[str, Any]:
+        """The model and every effective option, which lm-eval stores with its results."""
         settings = {name: value for name, (value, _) in self.llm.config.settings().items()}
         return {"diffulex": {"model_path": self.llm.config.model.name, **settings}}
 

@@ -8,6 +8,7 @@ __path__ = extend_path(__path__, __name__)
 
 from diffulex.errors import DiffulexWarning, UsageError
 from diffulex.options import option
+from diffulex.outputs import Output, Stats
 from diffulex.params import SamplingParams
 from diffulex.sequence import Sequence
 from diffulex.strategy import Embeds, Forward, Prediction, Strategy, Wants
@@ -20,9 +21,11 @@ __all__ = [
     "DiffulexWarning",
     "Embeds",
     "Forward",
+    "Output",
     "Prediction",
     "SamplingParams",
     "Sequence",
+    "Stats",
     "Strategy",
     "UsageError",
     "Wants",

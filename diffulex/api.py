@@ -32,7 +32,9 @@ class Diffulex:
     """
 
     config: Config
+    """The resolved settings. `config.settings()` gives each option with its origin."""
     tokenizer: Any
+    """The model's transformers tokenizer."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         if not isinstance(model, str | os.PathLike):
@@ -150,6 +152,7 @@ class Diffulex:
             return not self._open and all(output.finish_reason == "aborted" for output in self._unreported.values())
 
     def stats(self) -> Stats:
+        """A snapshot of the load and the totals."""
         with self._turn:
             return self._backend.stats()
 

@@ -15,18 +15,25 @@ class Output:
     """One request's answer. While the request runs, `text` and `token_ids` only ever grow."""
 
     req_id: int
+    """As `add_request` gave it."""
     prompt_tokens: int
+    """The length of the prompt."""
     text: str = ""
+    """Cut before the EOS or a stop string. Special tokens are kept."""
     token_ids: list[int] = field(default_factory=list)
     """Cut before the EOS. After a stop string, the tokens that `text` comes from."""
     finish_reason: FinishReason | None = None
+    """"eos", "length", "stop", "max_nfe", "repetition", "aborted" or "error". None while the request runs."""
     error: str | None = None
     """The cause, if `finish_reason` is "error"."""
     nfe: int = 0
+    """The request's forwards that predicted something."""
     preemptions: int = 0
+    """How often its pages were taken away."""
     max_tokens: int = field(default=0, repr=False)
     """As requested. A request that ends with "length" short of it has met `max_model_len`."""
     positions_computed: int = field(default=0, repr=False)
+    """The rows that the model ran for it, rebuilds included."""
     cached_tokens: int = field(default=0, repr=False)
     """Positions whose K/V came from the prefix cache before the first forward."""
     draft_ids: list[int | None] = field(default_factory=list, repr=False)
@@ -34,6 +41,7 @@ class Output:
     new_tokens: int = field(default=0, repr=False)
     """Positions that the latest step filled."""
     trace: list[Write] | None = field(default=None, repr=False)
+    """Every write in order, under `SamplingParams(trace=True)`."""
     result: Any = field(default=None, repr=False)
     """What the strategy passed to `Sequence.finish`."""
     seconds: float = field(default=0.0, repr=False, compare=False)
@@ -41,6 +49,7 @@ class Output:
 
     @property
     def is_finished(self) -> bool:
+        """Whether the request has ended, for any reason."""
         return self.finish_reason is not None
 
     @property
@@ -101,12 +110,17 @@ class Stats:
     """The engine's load now, and its totals since it started."""
 
     running: int = 0
+    """Requests that are admitted."""
     waiting: int = 0
+    """Requests that are queued, the preempted among them."""
     num_pages: int = 0
+    """The size of the K/V pool."""
     pages_in_use: int = 0
     """Held by requests. Idle prefix pages are not among them."""
     pages_idle: int = 0
+    """Prefix pages that no request holds. They are given up when pages run short."""
     finished: int = 0
+    """Requests that have ended, for any reason."""
     steps: int = 0
     """Forwards of the model, each over a whole batch."""
     nfe: int = 0
@@ -114,8 +128,11 @@ class Stats:
     tokens: int = 0
     """Visible tokens."""
     positions_computed: int = 0
+    """Rows that the model ran."""
     cached_tokens: int = 0
+    """Positions whose K/V came from the prefix cache."""
     preemptions: int = 0
+    """How often a request's pages were taken away."""
 
     def count(self, output: Output) -> None:
         self.nfe += output.nfe

@@ -10,6 +10,8 @@ from diffulex.options import Checked, option
 
 @dataclass(frozen=True)
 class SamplingParams(Checked):
+    """How one request is drawn, and when it ends."""
+
     temperature: float = option(1.0, "0 decodes greedily.", low=0)
     max_tokens: int = option(512, "Most tokens to generate.", low=1)
     max_nfe: int | None = option(None, "Stop after this many predicting forwards.", low=1)

@@ -12,6 +12,8 @@ class Progress:
 
 @dataclass(frozen=True, kw_only=True)
 class Autoregressive(Strategy[Progress]):
+    """Each position sees itself and those before it. The model needs no mask."""
+
     needs_mask = False
     needs_shift = True
 

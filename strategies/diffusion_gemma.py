@@ -37,6 +37,7 @@ class DiffusionGemma(Strategy[Denoising]):
     confidence_threshold: float = option(0.005, "...and its mean entropy is below this.", low=0)
 
     def noise(self, seq: Sequence) -> list[int]:
+        """A canvas of random tokens, from the request's generator."""
         return seq.rng.choices(range(seq.model.vocab_size), k=self.canvas_length)
 
     def extent(self, seq: Sequence) -> int:

@@ -10,6 +10,8 @@ from .templates import Block, Editing
 
 @dataclass(frozen=True, kw_only=True)
 class Edit(Editing):
+    """A block ends when it has no mask and a step changes nothing, or after `max_post_edit_steps`."""
+
     accept_threshold: float = option(0.95, "Write the tokens whose confidence passes this.", low=0, high=1)
     edit_threshold: float = option(0.9, "Replace a token when another's confidence passes this.", low=0, high=1)
     max_post_edit_steps: int = option(16, "Most steps for a block after its last mask is filled.", low=0, high=1024)

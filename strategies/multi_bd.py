@@ -9,6 +9,8 @@ from .templates import Blocks, Window
 
 @dataclass(frozen=True, kw_only=True)
 class MultiBD(Window):
+    """The grid starts at position 0, so the first active block may hold the prompt's tail."""
+
     token_stability_threshold: float = option(
         0.0, "Any value above 0 opens a block only when the last one is full.", low=0, high=1
     )

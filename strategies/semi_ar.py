@@ -10,6 +10,8 @@ from .templates import Block, Canvas
 
 @dataclass(frozen=True, kw_only=True)
 class SemiAR(Canvas):
+    """The canvas is filled block by block from the left, the most confident positions first."""
+
     block_size: int = option(32, "Positions in a block.", low=1)
     steps_per_block: int | None = option(None, "Most steps for a block. By default its size.", low=1)
 

@@ -16,6 +16,8 @@ _LAST_NOISE_LEVEL = 1e-3
 
 @dataclass(frozen=True, kw_only=True)
 class Timestep(Canvas):
+    """The whole canvas is one block, and a schedule says how many of its masks each step fills."""
+
     steps: int | None = option(None, "Steps for the whole canvas. By default one for each token.", low=1, high=16384)
     score: Score = option("confidence", "What ranks the positions that a step must write.")
 

@@ -1,6 +1,7 @@
 """The docs' links lead somewhere, their tables are complete, and their examples run."""
 
 import re
+import runpy
 import shlex
 
 import pytest
@@ -11,7 +12,7 @@ from diffulex.engine_options import EngineOptions
 from diffulex.options import options_of
 from support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
@@ -31,6 +32,13 @@ def test_links(page):
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
+def test_the_files_and_folders_that_pages_name_exist():
+    top = "|".join(path.name for folder in (ROOT, ROOT / "diffulex") for path in folder.glob("[a-z]*/"))
+    named = {path for page in PAGES for path in re.findall(rf"`((?:{top})/(?:[a-z_/]+(?:/|\.py))?)`", page.read_text())}
+    assert len(named) > 40
+    assert [path for path in named if not ((ROOT / path).exists() or (ROOT / "diffulex" / path).exists())] == []
+
+
 def test_every_option_is_documented():
     python, strategies = ((ROOT / "docs" / name).read_text() for name in ("python.md", "strategies.md"))
     assert [
@@ -39,6 +47,16 @@ def test_every_option_is_documented():
     for strategy in registry.strategy_names():
         names = [strategy, *options_of(registry.find_strategy(strategy))]
         assert [name for name in names if f"`{name}`" not in strategies] == []
+
+
+def test_the_reference_is_current_and_complete():
+    script = runpy.run_path(str(ROOT / "docs" / "reference.py"))
+    text = script["render"]()
+    if text != script["PAGE"].read_text(encoding="utf-8"):
+        pytest.fail("docs/reference.md is out of date. Run `python docs/reference.py`.")
+    gaps = [part.partition("\n")[0] for part in re.split(r"\n#+ ", text) if script["UNDOCUMENTED"] in part]
+    assert gaps == [], "These lack a docstring, or have an attribute or an option that does."
+    assert "partial(seq: Sequence, block: Block) -> range | None" in text
 
 
 def test_the_python_example(capsys):

@@ -87,7 +87,7 @@ def test_gpu_sizing_leaves_room_for_the_worst_forward_and_its_sampling(engine, m
     assert spare == pytest.approx(9000 - 1000 - longest_span - 500 - 1024 * graphs, abs=1)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="No CUDA device.")
+@pytest.mark.gpu
 def test_a_full_batch_stays_within_the_gpu_budget():
     budget = 2**31
     share = budget / torch.cuda.mem_get_info()[1]

@@ -7,7 +7,6 @@ import torch
 from diffulex.kernels.selfcheck import random_batch
 from support import decode_file, load, load_for, run_golden
 
-NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="No CUDA device.")
 FILES = ["block.sdar", "multi_bd.sdar", "multi_bd.fast-dllm-v2", "fast_dllm_v1.dream", "dmax.llada2"]
 
 
@@ -20,7 +19,7 @@ def test_golden_cases_through_the_triton_kernels(name):
         run_golden(llm, sorted(file["cases"], key=lambda case: case["forwards"])[:2])
 
 
-@NEEDS_GPU
+@pytest.mark.gpu
 @pytest.mark.parametrize("how", [{}, {"enforce_eager": True}, {"kernels": "torch"}], ids=["graphs", "eager", "torch"])
 @pytest.mark.parametrize("name", FILES)
 def test_golden_cases_on_a_gpu(name, how):
