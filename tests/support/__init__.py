@@ -89,6 +89,11 @@ def engine_of(llm):
     return llm._backend
 
 
+def running(llm):
+    """The ids of the admitted requests, in the order of their admission."""
+    return [request.output.req_id for request in engine_of(llm).scheduler.running]
+
+
 def preempt(llm, req_id):
     """Take a running request's pages, as a full pool would. False if it isn't running."""
     engine = engine_of(llm)
