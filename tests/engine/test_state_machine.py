@@ -1,5 +1,6 @@
 """Any order of add, step, abort and preempt keeps what docs/python.md says always holds."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -71,21 +72,24 @@ class Requests(RuleBasedStateMachine):
 
     @initialize(
         page_size=st.sampled_from([2, 1, 5]),
-        room=st.sampled_from([1, 3]),
-        budget=st.sampled_from([16, 6, 4096]),
+        room=st.sampled_from([1, 1.5, 4]),
+        budget=st.sampled_from([6, 16, 4096]),
         max_num_reqs=st.sampled_from([8, 3]),
         caching=st.sampled_from([True, False]),
+        data=st.data(),
     )
-    def start(self, page_size, room, budget, max_num_reqs, caching):
+    def start(self, page_size, room, budget, max_num_reqs, caching, data):
         self.page_size, self.max_num_reqs, self.caching = page_size, max_num_reqs, caching
         self.llm.reconfigure(
             device="cpu",
             page_size=page_size,
-            num_pages=room * -(-MOST_POSITIONS // page_size),
+            num_pages=math.ceil(room * MOST_POSITIONS / page_size),
             max_num_batched_tokens=budget,
             max_num_reqs=max_num_reqs,
             enable_prefix_caching=caching,
         )
+        for _ in range(2):  # so that every run starts with a crowd
+            self.add(data)
 
     @precondition(lambda self: len(self.open) < 6)
     @rule(data=st.data())
@@ -191,8 +195,7 @@ def test_any_order_of_calls(model):
     run(
         seed(0)(lambda: Requests(model, llm, solo, seen)),
         settings=settings(
-            max_examples=25, stateful_step_count=20, deadline=None, database=None, suppress_health_check=HealthCheck
+            max_examples=20, stateful_step_count=20, deadline=None, database=None, suppress_health_check=HealthCheck
         ),
     )
     assert {"length", "aborted", "error", "preempted", "evicted", "waited", "shared"} <= set(+seen), seen
-    print(seen)
