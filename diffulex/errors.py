@@ -11,6 +11,7 @@ class UsageError(ValueError):
     def __init__(self, *args: object, field: str | None = None) -> None:
         super().__init__(*args)
         self.field = field
+        """None if no single one is at fault."""
 
 
 class StrategyError(RuntimeError):

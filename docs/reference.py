@@ -28,14 +28,17 @@ HEAD = """\
 
 `python docs/reference.py` writes this page from the docstrings, so edit those and not the page. The
 [Python interface](python.md) and [Write a strategy](cookbook/new-strategy.md) show these names at work, and the
-[glossary](architecture.md#glossary) explains the terms. A class lists what it adds to its bases."""
+[glossary](architecture.md#glossary) explains the terms. A class lists what it adds to its bases. The members kept
+for programs of the original Diffulex are in [their own page](from-the-original.md)."""
 
 
 @functools.cache
 def parsed(module: str) -> griffe.Module:
     """From the source, since attributes' docstrings don't exist at run time."""
     path = Path(inspect.getfile(importlib.import_module(module)))
-    return griffe.visit(module, path, path.read_text(encoding="utf-8"))
+    code, lines = path.read_text(encoding="utf-8"), griffe.LinesCollection()
+    lines[path] = code.splitlines()
+    return griffe.visit(module, path, code, lines_collection=lines)
 
 
 def definition(module: str, name: str) -> Any:
@@ -126,6 +129,8 @@ def constructor(cls: type, node: griffe.Class) -> Iterator[str]:
 
 def is_shown(cls: type, member: Any) -> bool:
     if member.name.startswith("_") or f"{cls.__name__}.{member.name}" in INTERNAL:
+        return False
+    if re.search(r"\boriginal\.\w", member.source):  # the original Diffulex's, which compat translates
         return False
     # An override with no docstring is explained at its base.
     return bool(member.docstring) or not any(hasattr(base, member.name) for base in cls.__bases__)
