@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import abc
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar, Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 from diffulex.options import Checked
 
@@ -78,6 +78,16 @@ class Forward:
     """What the prediction must hold."""
 
 
+class Drawn(NamedTuple):
+    """One position's tempered but unfiltered distribution. A greedy request's temperature counts as 1."""
+
+    logprob: float
+    """Of `Prediction.token`."""
+    entropy: float
+    best: list[tuple[int, float]]
+    """(token, log-probability), best first."""
+
+
 @dataclass
 class Prediction:
     """The model's answer, by position. The optional parts are empty unless `Wants` asked for them."""
@@ -98,6 +108,8 @@ class Prediction:
     """The log-probability of the token that `Wants.logprob_of` named."""
     embedding: "Tensor | None" = None
     """The expected input embedding, one row for each entry of `Forward.predict`, on the model's device."""
+    drawn: dict[int, Drawn] = field(default_factory=dict)
+    """Filled for a request that records its log-probabilities, whatever `Wants` says."""
 
 
 @dataclass(frozen=True, kw_only=True)

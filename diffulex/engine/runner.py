@@ -88,8 +88,9 @@ class Runner:
         with self._running():
             return self.model.logits(hidden)
 
-    def argmax_confidence(self, logits: Tensor, num_tokens: int, banned: Tensor) -> tuple[Tensor, Tensor]:
-        return self.ops.argmax_confidence(logits, num_tokens, banned)
+    def sample(self, logits: Tensor, num_tokens: int, settings: Tensor, best: int) -> Tensor:
+        with self._running():
+            return self.ops.sample(logits, num_tokens, settings, best)
 
     def upload(self, tensor: Tensor) -> Tensor:
         return upload(tensor, self.device)

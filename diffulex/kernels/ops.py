@@ -92,11 +92,18 @@ class Ops(ABC):
         """Work out, once for all layers, what the batch writes and reads. The batch is on the pool's device."""
 
     @abstractmethod
-    def argmax_confidence(self, logits: Tensor, num_tokens: int, banned: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row's best id (int64) and its probability (float32). `logits` is [n, V], and may be overwritten.
+    def sample(self, logits: Tensor, num_tokens: int, settings: Tensor, best: int) -> Tensor:
+        """Reduce each row of `logits`, which is [n, V] and contiguous, and may be overwritten.
 
-        Ids from `num_tokens` on, and the row's `banned` id (-1: none), are out before the softmax. Ties go to the
-        lowest id. A NaN or +inf among the candidates gives a NaN probability, with an id below `num_tokens`.
+        `settings` is n of `sampling.SETTINGS`, viewed as int32, and `best` is the most tokens that a row lists. The
+        result is [n, len(RESULTS) + best * len(BEST)] float32, which holds ids below 2**24 exactly. What a row didn't
+        ask for is undefined, and what it did depends neither on that nor on the other rows.
+
+        Ids from `num_tokens` on, and the row's banned id, are out before the softmax. Ties go to the lowest id. A NaN
+        or +inf among the candidates gives NaN probabilities, with ids below `num_tokens`.
+
+        The draw is by Gumbel-max, and its noise is a hash of the seed, the position and the id. So every request has
+        its own generator on any device, and rounding changes a draw only at a near-tie.
         """
 
 

@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple, get_args
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +16,7 @@ from diffulex.kernels.linear import Activation, Experts, Linear
 from diffulex.kernels.ops import HeadNorms, Ops
 from diffulex.kernels.pool import AttentionShape, Pool
 from diffulex.kernels.torch import TorchOps
+from diffulex.sampling import BEST, RESULTS, SETTINGS, Settings
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 """A kernel's result may differ from its twin's by this times 1 + |twin|, on inputs of unit scale."""
@@ -93,13 +95,28 @@ class Comparison:
             x = self._random(rows, 2 * width)
             self._same("act_mul", self._ops.act_mul(self._there(x), activation), self._twin.act_mul(x, activation))
 
-    def argmax_confidence(self, rows: int, vocab_size: int, num_tokens: int) -> None:
-        logits = self._random(rows, vocab_size) * 8
-        banned = logits.argmax(1).where(torch.arange(rows) % 2 == 0, -1)
-        ids, confidence = self._ops.argmax_confidence(self._there(logits), num_tokens, self._there(banned))
-        twin_ids, twin_confidence = self._twin.argmax_confidence(logits, num_tokens, banned)
-        self._same("argmax", ids, twin_ids, tolerance=0)
-        self._same("confidence", confidence, twin_confidence, tolerance=TOLERANCE[torch.float32])
+    def sample(self, vocab_size: int, num_tokens: int) -> None:
+        asks = Settings(margin=True, entropy=True, drawn=True, best=3, probs=True, scored=vocab_size - 1)
+        rows = [
+            asks,
+            asks._replace(temperature=1.0, top_p=0.9, distribution=1),
+            asks._replace(temperature=0.7, top_p=0.8, top_k=4, distribution=2),
+            asks._replace(temperature=1.5, top_p=0.7, top_k=3, top_p_first=True, distribution=2),
+            Settings(),
+        ]
+        logits = self._random(len(rows), vocab_size) * 4
+        table = np.array(rows, SETTINGS)
+        table["banned"][::2] = logits[::2].argmax(1).numpy()
+        table["seed_low"], table["seed_high"], table["position"] = 2**31 - 5, 2**30 + 7, range(len(rows))
+        settings, probs = torch.from_numpy(table.view(np.int32)).view(len(rows), -1), self._there(logits)
+        got = self._ops.sample(probs, num_tokens, self._there(settings), asks.best)
+        twin = self._twin.sample(logits, num_tokens, settings, asks.best)
+        ids = [column for column, name in enumerate(RESULTS + BEST * asks.best) if name in ("token", "argmax", "id")]
+        self._same("sampled ids", got[:-1, ids], twin[:-1, ids], tolerance=0)
+        self._same("sampling", got[:-1], twin[:-1], tolerance=TOLERANCE[torch.float32])
+        self._same("probabilities", probs[:-1], logits[:-1])
+        self._same("argmax", got[-1, 0], twin[-1, 0], tolerance=0)
+        self._same("confidence", got[-1, 1], twin[-1, 1], tolerance=TOLERANCE[torch.float32])
 
     def experts(self, rows: int, hidden: int, width: int, count: int, picks: int, activation: Activation) -> None:
         experts = Experts(count, hidden, width, activation)
@@ -186,7 +203,7 @@ class Comparison:
         self.norms(5, hidden)
         self.linear(5, hidden, 64)
         self.act_mul(5, hidden)
-        self.argmax_confidence(4, vocab_size, vocab_size - 1)
+        self.sample(vocab_size, vocab_size - 1)
         for count, picks, width, activation in dict.fromkeys(mixtures):
             for rows in (5, 70):  # Few picks and many take different tiles.
                 self.experts(rows, hidden, width, 3, 2, activation)

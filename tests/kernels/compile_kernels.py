@@ -4,7 +4,10 @@ python compile_kernels.py 90
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
 
 import torch
 import triton
@@ -13,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 from diffulex.kernels import AttentionShape, Experts, HeadNorms, Pool
 from diffulex.kernels.gpu import TritonOps
 from diffulex.kernels.selfcheck import random_batch
+from diffulex.sampling import Settings
 
 
 class AbsentGPU:
@@ -29,6 +33,15 @@ class AbsentGPU:
         return 0
 
 
+def usage(cubin):
+    """A thread's registers, and the bytes of its stack, to which they spill."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(cubin)
+        file.flush()
+        text = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return dict(zip(("registers", "stack"), map(int, re.search(r"REG:(\d+) STACK:(\d+)", text).groups()), strict=True))
+
+
 def compile_instead_of_launching(capability):
     triton.runtime.driver.set_active(AbsentGPU(capability))
     launch = triton.JITFunction.run
@@ -37,7 +50,7 @@ def compile_instead_of_launching(capability):
         kernel = launch(self, *args, grid=grid, warmup=True, **options)
         ptx = kernel.asm["ptx"]
         report = {"name": kernel.name, "shared": kernel.metadata.shared, "tf32": ".tf32" in ptx, "mma": "mma" in ptx}
-        print(json.dumps(report), flush=True)
+        print(json.dumps(report | usage(kernel.asm["cubin"])), flush=True)
         return kernel
 
     triton.JITFunction.run = run
@@ -67,7 +80,9 @@ def main():
     ops.add_norm(x, x, x[0], 1e-6)
     ops.norm(x.float(), None, 1e-6)
     ops.act_mul(x, "silu")
-    ops.argmax_confidence(x.repeat(1, 38), 151669, torch.zeros(2, dtype=torch.int64))
+    settings = torch.zeros(2, len(Settings._fields), dtype=torch.int32)
+    ops.sample(torch.zeros(2, 151936, dtype=torch.bfloat16), 151669, settings, 0)
+    ops.sample(torch.zeros(2, 262144), 262144, settings, 2)
     attend(ops, torch.bfloat16, (1024, 1056), heads=28, kv_heads=4, head_dim=128)
     attend(ops, torch.float16, (0, 32), heads=16, kv_heads=8, head_dim=256, window=1024)
     attend(ops, torch.bfloat16, (0, 32), values=False, heads=16, kv_heads=2, head_dim=512)

@@ -30,5 +30,6 @@ def test_every_kernel_compiles(capability):
     launched = {name for path in sources for name in re.findall(r"^ +(_\w+)\[", path.read_text(), re.MULTILINE)}
     assert {kernel["name"] for kernel in kernels} == launched
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY
+    assert {kernel["stack"] for kernel in kernels if kernel["name"] == "_sample"} == {0}
     assert not any(kernel["tf32"] for kernel in kernels)
     assert {kernel["name"] for kernel in kernels if kernel["mma"]} == {"_attend", "_grouped_product"}

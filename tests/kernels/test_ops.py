@@ -167,34 +167,6 @@ def test_experts(ops, device, activation, monkeypatch):
     close(got, torch.einsum("tkoi,tki,tk->to", down[chosen], inner, weights.double()))
 
 
-@pytest.mark.parametrize("gap", [1, 5000], ids=["one tile", "many tiles"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_argmax_confidence(ops, device, gap, dtype):
-    inf, nan, third = torch.inf, torch.nan, 1 / 3
-    cases = [  # Four candidates and one id beyond the tokenizer, the banned one, and the answer.
-        ([-inf, 2, 2, 2, 9], None, 1, third),
-        ([7, 2, 2, 2, nan], 0, 1, third),
-        ([-inf, -inf, -inf, -5, inf], 4, 3, 1),
-        ([nan, 1, -inf, 1, 0], 0, 1, 0.5),
-        ([9, 1, nan, 1, 0], None, None, nan),
-        ([nan, nan, nan, nan, nan], None, None, nan),
-        ([0, inf, 1, 1, 0], None, None, nan),
-        ([-inf, -inf, -inf, -inf, 0], None, None, nan),
-    ]
-    logits = torch.full((len(cases), 5 * gap), -inf, dtype=dtype)
-    logits[:, ::gap] = torch.tensor([case[0] for case in cases])
-    banned = torch.tensor([-1 if case[1] is None else case[1] * gap for case in cases])
-    ids, confidence = ops.argmax_confidence(logits.to(device), 4 * gap, banned.to(device))
-    assert ids[:4].tolist() == [case[2] * gap for case in cases[:4]]
-    assert ids.dtype == torch.int64 and ((ids >= 0) & (ids < 4 * gap)).all()
-    torch.testing.assert_close(confidence.cpu(), torch.tensor([case[3] for case in cases]), equal_nan=True)
-
-
-def test_argmax_confidence_of_no_rows(ops, device):
-    ids, confidence = ops.argmax_confidence(torch.zeros(0, 8, device=device), 8, torch.zeros(0, device=device).long())
-    assert ids.shape == confidence.shape == (0,)
-
-
 def test_the_device_chooses_the_ops():
     pytest.importorskip("triton")
     asked = [("cpu", None, torch.bfloat16), ("cuda",), ("cuda", "torch")]

@@ -21,9 +21,9 @@ def test_norms_and_activations(compare, rows, width):
     compare.act_mul(rows, width)
 
 
-@pytest.mark.parametrize(("rows", "vocab_size", "num_tokens"), [(1, 5, 5), (37, 320, 317), (3, 20000, 16385)])
-def test_argmax_confidence(compare, rows, vocab_size, num_tokens):
-    compare.argmax_confidence(rows, vocab_size, num_tokens)
+@pytest.mark.parametrize(("vocab_size", "num_tokens"), [(5, 5), (320, 317)])
+def test_sample(compare, vocab_size, num_tokens):
+    compare.sample(vocab_size, num_tokens)
 
 
 @pytest.mark.parametrize(

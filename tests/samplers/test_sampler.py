@@ -1,4 +1,4 @@
-"""Predictions against plain PyTorch and transformers' logits warpers."""
+"""From a step's hidden states to predictions. tests/kernels/test_sampling.py checks the values, on every kernel."""
 
 import math
 import weakref
@@ -8,13 +8,11 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from diffulex import Prediction, Wants
 from diffulex.kernels import select_ops
 from diffulex.samplers import above, alignment, best, quota, sampler
-from diffulex.samplers.drawing import draw_tokens, filter_logits
-from diffulex.sampling import Draw
+from diffulex.sampling import BEST, RESULTS, Draw
 
 VOCAB, TOKENS, CPU = 50, 47, torch.device("cpu")
 EMBEDDING = torch.randn(VOCAB, 6, generator=torch.Generator().manual_seed(0))
@@ -25,7 +23,7 @@ def logits_of(rows, seed=1):
     return 3 * torch.randn(rows, VOCAB, generator=torch.Generator().manual_seed(seed))
 
 
-def predict(logits, draws, seen=None):
+def predict(logits, draws, seen=None, num_tokens=TOKENS):
     def head(hidden):
         if seen is not None:
             seen.append(len(hidden))
@@ -33,52 +31,23 @@ def predict(logits, draws, seen=None):
 
     runner = SimpleNamespace(
         upload=lambda tensor: tensor,
-        argmax_confidence=select_ops(CPU, None).argmax_confidence,
+        sample=select_ops(CPU).sample,
         logits=head,
         expected_embedding=lambda probs: probs @ EMBEDDING,
     )
-    return alignment.NoShiftSampler(SimpleNamespace(vocab_size=VOCAB, num_tokens=TOKENS)).predict(runner, logits, draws)
-
-
-@pytest.mark.parametrize("distribution", ["untempered", "tempered", "filtered"])
-def test_every_part_of_a_prediction(distribution):
-    logits, positions = logits_of(5), range(10, 15)
-    wants = Wants(distribution=distribution, logprob_of=[4, 3, 2, 1, 49], **EVERYTHING)
-    [got] = predict(logits, [Draw(positions, wants, 0.7, top_p=0.95, top_k=8, seed=3, banned=2)])
-    allowed = logits.index_fill(1, torch.tensor([2, 47, 48, 49]), -math.inf)
-    filtered = TopPLogitsWarper(0.95)(None, TopKLogitsWarper(8)(None, allowed / 0.7))
-    probs = {"untempered": allowed, "tempered": allowed / 0.7, "filtered": filtered}[distribution].softmax(-1)
-    for row, position in enumerate(positions):
-        top = probs[row].topk(3).values.tolist()
-        assert filtered[row, got.token[position]] > -math.inf
-        assert got.confidence[position] == pytest.approx(probs[row, got.token[position]].item(), abs=1e-5)
-        assert got.argmax[position] == allowed[row].argmax()
-        assert got.margin[position] == pytest.approx(top[0] - top[1], abs=1e-5)
-        entropy = torch.distributions.Categorical(probs[row]).entropy().item()
-        assert got.entropy[position] == pytest.approx(entropy, abs=1e-4)
-        assert [token for token, _ in got.top_k[position]] == allowed[row].topk(3).indices.tolist()
-        assert [p for _, p in got.top_k[position]] == pytest.approx(top, abs=1e-5)
-        logprob = logits[row].log_softmax(-1)[wants.logprob_of[row]].item()
-        assert got.logprob[position] == pytest.approx(logprob, abs=1e-5)
-    torch.testing.assert_close(got.embedding, probs @ EMBEDDING)
-
-
-@pytest.mark.parametrize("top_p_first", [False, True])
-@pytest.mark.parametrize(("top_k", "top_p"), [(1, 1), (5, 1), (50, 0.5), (4, 0.8), (50, 0)])
-def test_filters_match_transformers(top_k, top_p, top_p_first):
-    logits = expected = logits_of(64)
-    for warper in [TopKLogitsWarper(top_k), TopPLogitsWarper(top_p)][:: -1 if top_p_first else 1]:
-        expected = warper(None, expected)
-    got = filter_logits(logits, torch.full((64,), top_k), torch.full((64,), float(top_p)), top_k, top_p_first)
-    assert torch.equal(got, expected)
+    model = SimpleNamespace(vocab_size=logits.shape[1], num_tokens=num_tokens)
+    return alignment.NoShiftSampler(model).predict(runner, logits, draws)
 
 
 @pytest.mark.parametrize("varying", ["seed", "position"])
 def test_draws_follow_the_softmax_and_are_independent(varying):
     count, probs = 40_000, torch.tensor([0.5, 0.25, 0.15, 0.09, 0.01, 0.0])
-    fixed, counting = torch.full((count,), 2**40 + 12345), torch.arange(count)
-    seeds, positions = (counting, fixed % 100) if varying == "seed" else (fixed, counting)
-    tokens = draw_tokens(probs.log().expand(count, -1), seeds, positions)
+    if varying == "seed":
+        draws = [Draw([21], Wants(), 1.0, seed=seed) for seed in range(count)]
+    else:
+        draws = [Draw(range(count), Wants(), 1.0, seed=2**40 + 12345)]
+    predictions = predict(probs.log().expand(count, -1), draws)
+    tokens = torch.tensor([token for prediction in predictions for token in prediction.token.values()])
     pairs = torch.bincount(tokens[::2] * 6 + tokens[1::2], minlength=36)
     expected = torch.outer(probs, probs).flatten() * count / 2
     assert pairs[expected == 0].sum() == 0
@@ -87,17 +56,18 @@ def test_draws_follow_the_softmax_and_are_independent(varying):
 
 def test_the_tail_of_a_large_vocabulary_is_drawn_at_its_rate():
     logits = torch.zeros(400, 20_000).index_fill_(1, torch.tensor([0]), math.log(19_999))
-    tokens = draw_tokens(logits, torch.full((400,), 7), torch.arange(400))
+    [got] = predict(logits, [Draw(range(400), Wants(), 1.0, seed=7)], num_tokens=20_000)
+    tokens = torch.tensor(list(got.token.values()))
     assert 160 < (tokens > 0).sum() < 240 and len(set(tokens.tolist())) > 150
 
 
 def test_a_draw_depends_on_neither_its_batch_nor_the_chunks(monkeypatch):
     draws = [
         Draw(range(7), Wants()),
-        Draw([3, 9], Wants(entropy=True), 0.8, seed=1),
+        Draw([3, 9], Wants(entropy=True, embedding=True), 0.8, seed=1),
         Draw(range(20), Wants(), 1.2, top_k=5, seed=2),
         Draw([5], Wants(logprob_of=[3]), banned=1),
-        Draw(range(9), Wants(), 0.5, top_k=30, top_p=0.7, seed=3),
+        Draw(range(9), Wants(embedding=True), 0.5, top_k=30, top_p=0.7, seed=3),
         Draw(range(4), Wants(), banned=5),
     ]
     logits = logits_of(43)
@@ -108,6 +78,7 @@ def test_a_draw_depends_on_neither_its_batch_nor_the_chunks(monkeypatch):
     for got, expected in zip(predict(logits, draws, seen), alone, strict=True):
         assert got.token == expected.token and got.confidence == pytest.approx(expected.confidence)
         assert got.logprob == pytest.approx(expected.logprob) and got.entropy == pytest.approx(expected.entropy)
+        torch.testing.assert_close(got.embedding, expected.embedding)
     assert max(seen) <= 6 and sum(seen) == 43
     assert [len(got.logprob) for got in alone] == [0, 0, 0, 1, 0, 0]
 
@@ -119,25 +90,37 @@ def test_one_copy_to_the_host(monkeypatch):
     assert len(copies) == 1
 
 
-def test_ties_go_to_the_lowest_id():
-    logits = torch.zeros(1, VOCAB).index_fill_(1, torch.tensor([30, 8, 21]), 2.0)
-    [got] = predict(logits, [Draw([0], Wants(top_k=5))])
-    assert got.token[0] == 8 and [token for token, _ in got.top_k[0]] == [8, 21, 30, 0, 1]
+class Calls(TorchDispatchMode):
+    """The ops that would each be a launch or a copy on a GPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.ops = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.ops += [] if op.is_view else [op]
+        return op(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("temperature", [1e-300, 1e300])
-def test_extreme_temperatures_stay_finite(temperature):
-    [got] = predict(logits_of(4), [Draw(range(4), Wants(), temperature, banned=3)])
-    assert all(0 < confidence <= 1 for confidence in got.confidence.values())
+@pytest.mark.parametrize("mixed", [False, True])
+def test_launches_and_copies_do_not_grow_with_the_batch(mixed):
+    def calls(requests):
+        draws = [
+            Draw(range(3), Wants() if mixed and n % 2 else Wants(**EVERYTHING), n / 10, 0.9, n, n, logprobs=n % 3)
+            for n in range(requests)
+        ]
+        head = SimpleNamespace(
+            upload=torch.clone,
+            logits=torch.clone,
+            sample=lambda logits, _, settings, best: logits.new_zeros(len(logits), len(RESULTS) + best * len(BEST)),
+            expected_embedding=lambda probs: probs @ EMBEDDING,
+        )
+        hidden, model = logits_of(3 * requests), SimpleNamespace(vocab_size=VOCAB, num_tokens=TOKENS)
+        with Calls() as counted:
+            alignment.NoShiftSampler(model).predict(head, hidden, draws)
+        return counted.ops
 
-
-@pytest.mark.parametrize("bad", [math.nan, math.inf])
-@pytest.mark.parametrize("settings", [{}, {"temperature": 1.0}, {"temperature": 1.0, "top_k": 2, "top_p": 0.5}])
-def test_a_bad_logit_gives_its_row_a_nan_confidence(bad, settings):
-    logits = logits_of(2)
-    logits[1, 5] = bad
-    [got] = predict(logits, [Draw(range(2), Wants(distribution="filtered"), **settings)])
-    assert [math.isnan(value) for value in got.confidence.values()] == [False, True]
+    assert calls(3) == calls(64) and len(calls(64)) <= (8 if mixed else 4)
 
 
 def test_rules():
@@ -168,18 +151,21 @@ class LiveBytes(TorchDispatchMode):
         return outputs
 
 
-def test_the_costliest_sampling_over_a_large_vocabulary_takes_no_more_memory_for_more_rows():
+@pytest.mark.slow
+@pytest.mark.parametrize("kernels", [None, "torch"])
+def test_the_costliest_sampling_over_a_large_vocabulary_takes_no_more_memory_for_more_rows(kernels):
     vocab = 150_000
     head = torch.randn(4, vocab)
     runner = SimpleNamespace(
         upload=lambda tensor: tensor,
-        argmax_confidence=select_ops(CPU).argmax_confidence,
+        sample=select_ops(CPU, kernels).sample,
         logits=lambda x: x @ head,
         expected_embedding=lambda probs: probs[:, :4] + 0,
     )
-    sampler = alignment.NoShiftSampler(SimpleNamespace(vocab_size=vocab, num_tokens=vocab))
+    sampling = alignment.NoShiftSampler(SimpleNamespace(vocab_size=vocab, num_tokens=vocab))
     for rows in (55, 165):
         with LiveBytes() as memory:
-            sampler.worst_case(runner, torch.randn(rows, 4))
+            sampling.worst_case(runner, torch.randn(rows, 4))
         chunk = 4 * sampler._CHUNK_ELEMENTS["cpu"]
-        assert chunk < memory.peak < 2 * chunk
+        copies = select_ops(CPU, kernels).name == "torch"
+        assert 0.98 * chunk < memory.peak < (2 if copies else 1) * chunk

@@ -8,7 +8,7 @@ import torch
 from transformers.models.diffusion_gemma.generation_diffusion_gemma import EntropyBoundSamplerConfig
 
 from diffulex import Diffulex, SamplingParams, UsageError
-from diffulex.samplers.drawing import draw_tokens
+from diffulex.kernels.torch.sampler import draw_tokens
 from support import EOS, answer, preempt
 from support.gemma_oracle import CANVAS, build_gemma
 
@@ -41,8 +41,8 @@ class OurDraws:
 
     def multinomial(self, probs, *_, **__):
         self.steps, self.fresh = self.steps + 1, False
-        seeds = torch.full((CANVAS,), self.rng.getrandbits(62))
-        return draw_tokens(probs.log(), seeds, self.start + torch.arange(CANVAS))[:, None]
+        high, low = torch.tensor(divmod(self.rng.getrandbits(62), 2**31), dtype=torch.int32)
+        return draw_tokens(probs.log(), low, high, self.start + torch.arange(CANVAS, dtype=torch.int32)[:, None])
 
 
 @pytest.mark.parametrize("prompt_len", [3, 12, 21], ids=["within the window", "as long as it", "past it"])

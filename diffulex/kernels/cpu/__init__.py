@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from diffulex.kernels.batch import Batch
+from diffulex.kernels.cpu import sampler
 from diffulex.kernels.cpu.attention import CAttention
 from diffulex.kernels.cpu.library import TARGETS, Library
 from diffulex.kernels.linear import Activation, Experts, Linear, frozen
@@ -84,6 +85,9 @@ class COps(TorchOps):
 
     def attention(self, batch: Batch, pool: Pool) -> Attention:
         return CAttention(batch, pool, self._library)
+
+    def sample(self, logits: Tensor, num_tokens: int, settings: Tensor, best: int) -> Tensor:
+        return sampler.sample(self._library, logits, num_tokens, settings, best)
 
     def _add_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
         x, width = x.contiguous(), x.shape[-1]

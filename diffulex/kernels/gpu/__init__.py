@@ -8,7 +8,7 @@ cause no compilation. Each launch asks for fused multiply-adds, since Triton's d
 from torch import Tensor, nn
 
 from diffulex.kernels.batch import Batch
-from diffulex.kernels.gpu import argmax, pointwise
+from diffulex.kernels.gpu import pointwise, sampler
 from diffulex.kernels.gpu.attention import TritonAttention
 from diffulex.kernels.gpu.experts import grouped_mlp
 from diffulex.kernels.linear import Activation, Experts
@@ -38,5 +38,5 @@ class TritonOps(Ops):
     def attention(self, batch: Batch, pool: Pool) -> Attention:
         return TritonAttention(batch, pool)
 
-    def argmax_confidence(self, logits: Tensor, num_tokens: int, banned: Tensor) -> tuple[Tensor, Tensor]:
-        return argmax.argmax_confidence(logits, num_tokens, banned)
+    def sample(self, logits: Tensor, num_tokens: int, settings: Tensor, best: int) -> Tensor:
+        return sampler.sample(logits, num_tokens, settings, best)

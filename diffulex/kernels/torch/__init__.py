@@ -11,6 +11,7 @@ from diffulex.kernels.batch import Batch
 from diffulex.kernels.linear import Activation, Experts, Linear, packed, product
 from diffulex.kernels.ops import Attention, Ops
 from diffulex.kernels.pool import Pool
+from diffulex.kernels.torch import sampler
 from diffulex.kernels.torch.attention import TorchAttention, inverse_rms
 
 _EXPERT_ELEMENTS = 2**23
@@ -64,11 +65,5 @@ class TorchOps(Ops):
     def attention(self, batch: Batch, pool: Pool) -> Attention:
         return TorchAttention(batch, pool)
 
-    def argmax_confidence(self, logits: Tensor, num_tokens: int, banned: Tensor) -> tuple[Tensor, Tensor]:
-        scores = logits.float().contiguous()
-        scores[:, num_tokens:] = -torch.inf
-        column = banned.clamp(0, scores.shape[1] - 1)[:, None]
-        scores.scatter_(1, column, scores.gather(1, column).masked_fill_(column == banned[:, None], -torch.inf))
-        # NumPy's argmax is vectorised, and about seven times as fast as PyTorch's.
-        ids = torch.from_numpy(scores.numpy().argmax(1)) if scores.is_cpu else scores.argmax(1)
-        return ids, torch.softmax(scores, 1, out=scores).gather(1, ids[:, None])[:, 0]
+    def sample(self, logits: Tensor, num_tokens: int, settings: Tensor, best: int) -> Tensor:
+        return sampler.sample(logits, num_tokens, settings, best)
