@@ -112,7 +112,7 @@ def test_the_best_tokens_come_in_order_and_ties_go_to_the_lowest_id(predict):
     assert few.top_k[0] == [(0, 0.5), (2, 0.5), (1, 0)]
 
 
-@pytest.mark.parametrize("gap", [1, 3000], ids=["one tile", "many tiles"])
+@pytest.mark.parametrize("gap", [1, 6000], ids=["one tile", "many tiles"])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_only_a_candidate_that_is_not_a_number_spoils_its_row(predict, gap, dtype):
     inf, nan, third = torch.inf, torch.nan, 1 / 3
@@ -183,7 +183,7 @@ def test_c_agrees_with_its_twin_on_odd_sizes(c_ops, dtype):
 
 @pytest.mark.slow
 def test_triton_agrees_with_its_twin_over_several_tiles(triton_ops, device):
-    Comparison(triton_ops, device, torch.bfloat16).sample(8300, 8200)
+    Comparison(triton_ops, device, torch.bfloat16).sample(16500, 16400)
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from diffulex.sampling import BEST, DISTRIBUTIONS, RESULTS, Settings
 
-_TILE = 8192
+_TILES = (16384, 4096, 1024)
 _KEY_BITS = {torch.float32: 32, torch.float16: 20, torch.bfloat16: 16}
 """The leading bits of a float32 that can tell two logits apart, in whole digits of four."""
 
@@ -116,7 +116,7 @@ def _boundary(
         shift = 28 - 4 * digit
         pivots = _logit_of(found + (tl.arange(0, 16) << shift))[:, None]
         sums = tl.zeros([16, TILE], tl.float32)
-        for first in tl.range(0, TOKENS, TILE, loop_unroll_factor=4):  # to keep several loads in flight
+        for first in tl.range(0, TOKENS, TILE, loop_unroll_factor=2):  # to keep several loads in flight
             x = _load(row, banned, first + tl.arange(0, TILE)[None, :], TOKENS)
             sums += tl.where(x >= pivots, 1.0 if COUNTING else tl.exp((x - top) * scale), 0.0)
         found += tl.maximum(tl.sum((tl.sum(sums, 1) > limit).to(tl.int32), 0) - 1, 0) << shift
@@ -267,7 +267,7 @@ def _sample(
 def sample(logits: Tensor, num_tokens: int, settings: Tensor, best: int) -> Tensor:
     count, width = logits.shape
     out = logits.new_empty(count, len(RESULTS) + best * len(BEST), dtype=torch.float32)
-    tiles = (min(triton.next_power_of_2(width), tile) for tile in (_TILE, _TILE // 4, _TILE // 16))
+    tiles = (min(triton.next_power_of_2(width), tile) for tile in _TILES)
     if count:
         _sample[(count,)](
             logits,
@@ -279,7 +279,6 @@ def sample(logits: Tensor, num_tokens: int, settings: Tensor, best: int) -> Tens
             _KEY_BITS[logits.dtype],
             *tiles,
             num_warps=16,
-            maxnreg=64,  # so that two programs share a multiprocessor
             enable_fp_fusion=True,
         )
     return out
