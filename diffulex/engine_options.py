@@ -21,6 +21,9 @@ class WeightOptions(Checked):
     pre_merge_lora: bool = option(False, "Add the adapter into the weights when loading. Changes rounding only.")
     device: str | None = option(None, "cpu, cuda, cuda:N or mps. By default cuda if there is one.")
     dtype: DType | None = option(None, "By default float32 on a CPU, and the checkpoint's on a GPU.")
+    quantization: Literal["int8", "fp8"] | None = option(
+        None, "Hold a float checkpoint's matrices in 8 bits. A quantised checkpoint needs no option."
+    )
     kernels: Literal["torch", "triton", "c"] | None = option(
         None, "By default triton on CUDA, else c if it can run, else torch."
     )
@@ -40,6 +43,7 @@ class EngineOptions(WeightOptions):
     max_num_batched_tokens: int = option(4096, "Most positions in one forward.", low=1)
     num_pages: int | None = option(None, "Pages in the K/V pool. By default sized from free memory.", low=1)
     page_size: int = option(32, "Positions in a K/V page.", low=1)
+    kv_cache_dtype: Literal["auto", "int8"] = option("auto", "int8 holds K/V in 8 bits. auto is the model's dtype.")
     gpu_memory_utilization: float = option(0.9, "Share of GPU memory that the engine may fill.", low=0.01, high=1)
     enable_prefix_caching: bool = option(True, "Share the K/V of equal prefixes between requests.")
     enforce_eager: bool = option(False, "Turn CUDA graphs off.")

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from diffulex.engine.graphs import cuda_recorder
 from diffulex.kernels import Linear, select_ops
 from diffulex.kernels.cpu import COps
-from diffulex.kernels.linear import packed, product
+from diffulex.kernels.torch.onednn import packed, product
 from diffulex.models.moe import GroupedRouter, MixtureOfExperts, SoftmaxRouter
 
 from .clock import seconds_of
@@ -43,7 +43,7 @@ def counting_products() -> Iterator[Counter[Product]]:
 
     def note(module: nn.Module, args: Any, output: Any) -> None:
         if isinstance(module, Linear) and len(output):
-            products[Product(len(output), module.in_features, module.out_features)] += 1
+            products[Product(len(output), module.weight.inputs, module.weight.outputs)] += 1
         elif isinstance(module, SoftmaxRouter | GroupedRouter):
             routed.append(output[0])
         elif isinstance(module, MixtureOfExperts):

@@ -113,7 +113,9 @@ class Engine:
     def _describe(self) -> str:
         runner, options = self.runner, self.config.options
         weights = self.config.model.architecture.parameters() * runner.dtype.itemsize
-        pool = self.num_pages * page_bytes(runner.model.attention_shapes, options.page_size, runner.dtype)
+        pool = self.num_pages * page_bytes(
+            runner.model.attention_shapes, options.page_size, runner.dtype, options.kv_cache_dtype
+        )
         card = f" ({torch.cuda.get_device_name(runner.device)})" if runner.device.type == "cuda" else ""
         ranks = f" on each of {options.tensor_parallel_size} ranks" if options.tensor_parallel_size > 1 else ""
         return (

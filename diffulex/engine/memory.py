@@ -18,7 +18,7 @@ def allocate_pool(runner: Runner, sampler: Sampler, options: EngineOptions) -> i
     """Size and allocate the runner's pool, record its graphs, and return the number of pages."""
     on_cuda = runner.device.type == "cuda"
     graphs = on_cuda and runner.ops.capturable and not options.enforce_eager
-    size = page_bytes(runner.model.attention_shapes, options.page_size, runner.dtype)
+    size = page_bytes(runner.model.attention_shapes, options.page_size, runner.dtype, options.kv_cache_dtype)
     num_pages = options.num_pages
     if num_pages is None:
         request = -(-runner.max_keys // options.page_size)

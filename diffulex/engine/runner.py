@@ -35,7 +35,13 @@ class Runner:
         self.pool: Pool | None = None
         self._graphs: Graphs | None = None
         model = load_model(
-            info, ops=self.ops, device=self.device, dtype=self.dtype, merge_lora=options.pre_merge_lora, shard=shard
+            info,
+            ops=self.ops,
+            device=self.device,
+            dtype=self.dtype,
+            merge_lora=options.pre_merge_lora,
+            shard=shard,
+            quantization=options.quantization,
         )
         self.ops.pack(model)
         self.model = cast(Model, model)
@@ -62,7 +68,14 @@ class Runner:
     def allocate(self, num_pages: int, page_size: int) -> None:
         """Replace the pool by one of `num_pages` pages, plus the scratch page, whose index is `num_pages`."""
         self._release()
-        self.pool = Pool(self.model.attention_shapes, num_pages, page_size, self.dtype, self.device)
+        self.pool = Pool(
+            self.model.attention_shapes,
+            num_pages,
+            page_size,
+            self.dtype,
+            self.device,
+            self.config.options.kv_cache_dtype,
+        )
 
     def capture(self, record: Recorder | None = None) -> None:
         """Record graphs over the present pool. `forward` replays them from then on."""

@@ -1,7 +1,9 @@
 """Each op in PyTorch, and beside that in Triton for a GPU and in C for a CPU."""
 
 from diffulex.kernels.batch import Batch
+from diffulex.kernels.formats import Format
 from diffulex.kernels.linear import Activation, Experts, Linear
+from diffulex.kernels.matrix import Matrix
 from diffulex.kernels.ops import Attention, HeadNorms, Model, Ops, Rotation
 from diffulex.kernels.pool import AttentionShape, Pool
 from diffulex.kernels.selection import select_ops
@@ -12,8 +14,10 @@ __all__ = [
     "AttentionShape",
     "Batch",
     "Experts",
+    "Format",
     "HeadNorms",
     "Linear",
+    "Matrix",
     "Model",
     "Ops",
     "Pool",

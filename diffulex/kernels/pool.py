@@ -2,8 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
+from torch import Tensor
+
+KVDType = Literal["auto", "int8"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,10 +27,20 @@ class Pool:
 
     `layers[i]` is [2, kv_heads, slots, head_dim], keys and then values. With heads outermost, neighbouring pages are
     one matrix per head, which a CPU reads in place. Nothing is initialised, so a CPU pays only for pages in use.
+
+    With `kv_dtype="int8"` the layers are int8, and `scales[i]` is [2, kv_heads, slots] float32; otherwise `scales` is
+    empty. One head's key or value v, after RoPE and in `dtype`, has the scale s = max|v| / 127 and is stored as v / s,
+    rounded half to even (0 if s is 0). It is read as that times s, so it depends on no other slot.
     """
 
     def __init__(
-        self, shapes: Sequence[AttentionShape], num_pages: int, page_size: int, dtype: torch.dtype, device: torch.device
+        self,
+        shapes: Sequence[AttentionShape],
+        num_pages: int,
+        page_size: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        kv_dtype: KVDType = "auto",
     ) -> None:
         self.shapes = tuple(shapes)
         self.num_pages = num_pages
@@ -34,9 +48,26 @@ class Pool:
         self.dtype = dtype
         self.device = device
         slots = (num_pages + 1) * page_size
-        self.layers = [torch.empty(2, s.kv_heads, slots, s.head_dim, dtype=dtype, device=device) for s in shapes]
+        rows, stored = [(2, shape.kv_heads, slots) for shape in shapes], torch.int8 if kv_dtype == "int8" else dtype
+        self.layers = [
+            torch.empty(*size, shape.head_dim, dtype=stored, device=device)
+            for size, shape in zip(rows, shapes, strict=True)
+        ]
+        self.scales = [torch.empty(size, dtype=torch.float32, device=device) for size in rows if kv_dtype == "int8"]
+
+    def write(self, layer: int, slots: slice | Tensor, vectors: Tensor) -> None:
+        """Store [2, kv_heads, len(slots), head_dim] keys and values."""
+        if self.scales:
+            scales = vectors.abs().amax(-1).float() / 127
+            vectors = (vectors / scales.masked_fill(scales == 0, 1)[..., None]).round_().to(torch.int8)
+            self.scales[layer][:, :, slots] = scales
+        if isinstance(slots, slice):
+            self.layers[layer][:, :, slots] = vectors
+        else:
+            self.layers[layer].index_copy_(2, slots, vectors)
 
 
-def page_bytes(shapes: Sequence[AttentionShape], page_size: int, dtype: torch.dtype) -> int:
+def page_bytes(shapes: Sequence[AttentionShape], page_size: int, dtype: torch.dtype, kv_dtype: KVDType = "auto") -> int:
     """The size of one page over all layers."""
-    return sum(2 * shape.kv_heads * shape.head_dim for shape in shapes) * page_size * dtype.itemsize
+    itemsize, scale = (1, 4) if kv_dtype == "int8" else (dtype.itemsize, 0)
+    return sum(2 * shape.kv_heads * (shape.head_dim * itemsize + scale) for shape in shapes) * page_size

@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 
 from diffulex.kernels.batch import Batch
+from diffulex.kernels.formats import Format
 from diffulex.kernels.linear import Activation, Experts, Linear
+from diffulex.kernels.matrix import Matrix
 from diffulex.kernels.ops import HeadNorms, Ops
 from diffulex.kernels.pool import AttentionShape, Pool
 from diffulex.kernels.torch import TorchOps
@@ -83,10 +85,9 @@ class Comparison:
         self._same("norm", self._ops.norm(self._there(x), self._there(weight), 0.1), self._twin.norm(x, weight, 0.1))
         self._same("norm", self._ops.norm(self._there(x), None, 1e-6), self._twin.norm(x, None, 1e-6))
 
-    def linear(self, rows: int, inputs: int, outputs: int, bias: bool = True) -> None:
-        layer, x = Linear(inputs, outputs, bias), self._random(rows, inputs)
-        for parameter in layer.parameters():
-            parameter.data = self._random(*parameter.shape) * inputs**-0.5
+    def linear(self, rows: int, inputs: int, outputs: int, bias: bool = True, format: Format | None = None) -> None:
+        layer = Linear(self._matrix(outputs, inputs, format), self._random(outputs) * inputs**-0.5 if bias else None)
+        x = self._random(rows, inputs)
         self._ops.pack(moved := copy.deepcopy(layer).to(self._device))
         self._same("linear", moved(self._there(x)), layer(x))
 
@@ -118,10 +119,21 @@ class Comparison:
         self._same("argmax", got[-1, 0], twin[-1, 0], tolerance=0)
         self._same("confidence", got[-1, 1], twin[-1, 1], tolerance=TOLERANCE[torch.float32])
 
-    def experts(self, rows: int, hidden: int, width: int, count: int, picks: int, activation: Activation) -> None:
-        experts = Experts(count, hidden, width, activation)
-        experts.gate_up.data = self._random(count, 2 * width, hidden) * hidden**-0.5
-        experts.down.data = self._random(count, hidden, width) * width**-0.5
+    def experts(
+        self,
+        rows: int,
+        hidden: int,
+        width: int,
+        count: int,
+        picks: int,
+        activation: Activation,
+        formats: tuple[Format | None, Format | None] = (None, None),
+    ) -> None:
+        gate_up, down = (
+            self._matrix(2 * width, hidden, formats[0], count),
+            self._matrix(hidden, width, formats[1], count),
+        )
+        experts = Experts(gate_up, down, activation)
         x = self._random(rows, hidden)
         weights, chosen = torch.randn(rows, count, generator=self._generator).float().softmax(1).topk(picks)
         self._ops.pack(moved := copy.deepcopy(experts).to(self._device))
@@ -178,6 +190,13 @@ class Comparison:
 
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator).to(self._dtype)
+
+    def _matrix(self, outputs: int, inputs: int, format: Format | None, experts: int | None = None) -> Matrix:
+        matrix = Matrix(outputs, inputs, format or Format.of(self._dtype), experts=experts)
+        matrix.load_state_dict(
+            matrix.format.encode(self._random(*matrix.planes["values"].shape[:-1], inputs) * inputs**-0.5)
+        )
+        return matrix
 
     def _gains(self, width: int) -> Tensor:
         return 1 + 0.2 * self._random(width)

@@ -3,6 +3,7 @@
 import torch
 
 from diffulex.kernels import Ops
+from diffulex.kernels.formats import Kind
 from diffulex.loading.checkpoint import open_checkpoint
 from diffulex.loading.lora import LoRA
 from diffulex.models.architecture import Architecture
@@ -21,6 +22,7 @@ def load_model(
     dtype: torch.dtype,
     merge_lora: bool = False,
     shard: Shard = WHOLE,
+    quantization: Kind | None = None,
 ) -> Decoder:
     """Read this rank's share of the checkpoint and its adapter. A tensor that is missing or left over is an error."""
     source = open_checkpoint(info.location)
@@ -34,6 +36,7 @@ def load_model(
         adapter=lora,
         merge_lora=merge_lora,
         shard=shard,
+        quantization=quantization,
     )
     if lora:
         lora.check_all_used()
@@ -50,6 +53,8 @@ def build_model(
     adapter: Adapter | None = None,
     merge_lora: bool = False,
     shard: Shard = WHOLE,
+    quantization: Kind | None = None,
 ) -> Decoder:
     """`load_model` for weights from anywhere."""
-    return Decoder(architecture, Weights(source, torch.device(device), dtype, shard, adapter, merge_lora), ops).eval()
+    weights = Weights(source, torch.device(device), dtype, shard, adapter, merge_lora, quantization)
+    return Decoder(architecture, weights, ops).eval()

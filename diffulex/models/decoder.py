@@ -2,12 +2,10 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from diffulex.errors import warn
 from diffulex.kernels import Attention, AttentionShape, Ops
 from diffulex.kernels.batch import Batch
-from diffulex.kernels.linear import frozen
 from diffulex.models.architecture import Architecture
 from diffulex.models.blocks import AddNorm, Build, Pass
 from diffulex.models.layers import Layer, SandwichLayer, SelfConditioning
@@ -23,19 +21,21 @@ class Embedding(nn.Module):
         self.shard = weights.shard
         self.span = self.shard.span(architecture.vocab_size)
         shape = (architecture.vocab_size, architecture.hidden_size)
-        self.weight = frozen(weights.matrix(Submatrix(architecture.names.embedding, shape, self.span)))
+        self.part = Submatrix(architecture.names.embedding, shape, self.span)
+        self.weight = weights.table(self.part)
+        self.dtype = weights.dtype
         # Models that scale their embedding were trained with the scale rounded to their dtype.
         self.scale = torch.tensor(architecture.embedding_scale, dtype=weights.dtype).item()
 
     def forward(self, ids: Tensor) -> Tensor:
         if self.shard.size == 1:
-            return self._finish(F.embedding(ids, self.weight))
+            return self._finish(self.weight.read(ids, dtype=self.dtype))
         local = ids - self.span.start
-        held = local.clamp(0, len(self.weight) - 1)
-        return self._finish(F.embedding(held, self.weight).masked_fill_((held != local)[..., None], 0))
+        held = local.clamp(0, self.weight.outputs - 1)
+        return self._finish(self.weight.read(held, dtype=self.dtype).masked_fill_((held != local)[..., None], 0))
 
     def expected(self, probs: Tensor) -> Tensor:
-        return self._finish(probs[:, self.span].to(self.weight.dtype) @ self.weight)
+        return self._finish(self.weight.mix(probs[:, self.span].to(self.dtype)))
 
     def _finish(self, partial: Tensor) -> Tensor:
         whole = self.shard.sum(partial)
@@ -108,8 +108,8 @@ def _head(build: Build, embedding: Embedding) -> nn.Module:
     part = Submatrix(architecture.names.head, (architecture.vocab_size, architecture.hidden_size), embedding.span)
     if not architecture.tied_head:
         return weights.linear(part)
-    if f"{part.path}.weight" in weights and not torch.equal(weights.matrix(part), embedding.weight):
+    if f"{part.path}.weight" in weights and not weights.are_equal(part, embedding.part):
         if not weights.is_replaced(name := f"{part.path}.weight"):
             warn(f"The config ties the head to the embedding, but {name} differs from it. Using that tensor.")
         return weights.linear(part)
-    return weights.tied_linear(part, embedding.weight)
+    return weights.tied_linear(part, embedding.part, embedding.weight)

@@ -1,9 +1,11 @@
 """The mixture-of-experts layer, and its routers. A router gives each token's experts and their float32 weights."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 
-from diffulex.kernels.linear import Experts, frozen
+from diffulex.kernels.linear import Experts
 from diffulex.models.architecture import ExpertsSpec, GroupedRouting, ScaledRouting, SoftmaxRouting
 from diffulex.models.blocks import GATED, MLP, Build, gated_parts
 from diffulex.models.weights import Submatrix
@@ -14,7 +16,10 @@ class SoftmaxRouter(nn.Module):
         super().__init__()
         self.per_token = spec.per_token
         self.normalize = normalize
-        self.proj = build.weights.linear(Submatrix(path, (spec.count, build.architecture.hidden_size)))
+        # A router is small, and a rounding that changes its choice changes much, so it is not quantised.
+        self.proj = build.weights.linear(
+            Submatrix(path, (spec.count, build.architecture.hidden_size)), dtype=build.weights.dtype
+        )
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         weights, chosen = self.proj(x).softmax(-1, dtype=torch.float32).topk(self.per_token)
@@ -88,31 +93,19 @@ def _router(build: Build, path: str, spec: ExpertsSpec) -> nn.Module:
 
 
 def _experts(build: Build, path: str, spec: ExpertsSpec) -> Experts:
-    hidden, span = build.architecture.hidden_size, build.weights.shard.span(spec.width)
-    width = span.stop - span.start
-    gate_up, down = build.weights.empty(spec.count, 2 * width, hidden), build.weights.empty(spec.count, hidden, width)
-    stacks = (gate_up[:, :width], gate_up[:, width:], down)
     if f"{path}.down_proj" in build.weights:
-        _read_stacked(build, path, spec, *stacks)
+        parts = [_stacked_parts(build, path, spec, expert) for expert in range(spec.count)]
     else:
-        for expert in range(spec.count):
-            for part, stack in zip(gated_parts(build, f"{path}.{expert}", GATED, spec.width), stacks, strict=True):
-                # The grouped product has no low-rank path, so an adapter on an expert is always merged.
-                build.weights.merged(part, stack[expert])
-    with torch.device("meta"):
-        experts = Experts(spec.count, hidden, width, build.architecture.activation)
-    experts.gate_up, experts.down = frozen(gate_up), frozen(down)
-    return experts
+        parts = [gated_parts(build, f"{path}.{expert}", GATED, spec.width) for expert in range(spec.count)]
+    gate_up, down = build.weights.stack([each[:2] for each in parts]), build.weights.stack([each[2:] for each in parts])
+    return Experts(gate_up, down, build.architecture.activation)
 
 
-def _read_stacked(build: Build, path: str, spec: ExpertsSpec, gate: Tensor, up: Tensor, down: Tensor) -> None:
-    """Read a checkpoint that has all experts in one tensor, with gate and up either together or apart."""
-    weights, count, width, hidden = build.weights, spec.count, spec.width, build.architecture.hidden_size
-    every, span = slice(0, count), weights.shard.span(width)
-    if f"{path}.gate_proj" in weights:
-        for name, out in (("gate_proj", gate), ("up_proj", up)):
-            weights.copy(f"{path}.{name}", (count, width, hidden), (every, span), out)
-    else:
-        for rows, out in ((span, gate), (slice(width + span.start, width + span.stop), up)):
-            weights.copy(f"{path}.gate_up_proj", (count, 2 * width, hidden), (every, rows), out)
-    weights.copy(f"{path}.down_proj", (count, hidden, width), (every, slice(0, hidden), span), down)
+def _stacked_parts(build: Build, path: str, spec: ExpertsSpec, expert: int) -> tuple[Submatrix, Submatrix, Submatrix]:
+    """For a checkpoint that has all experts in one tensor, with gate and up either together or apart."""
+    gate, up, down = (replace(part, stack=(expert, spec.count)) for part in gated_parts(build, path, GATED, spec.width))
+    if gate.path not in build.weights:
+        (width, hidden), span = gate.shape, gate.index[0]
+        gate = replace(gate, path=f"{path}.gate_up_proj", shape=(2 * width, hidden))
+        up = replace(gate, kept_rows=slice(width + span.start, width + span.stop))
+    return gate, up, down

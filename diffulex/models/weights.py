@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
 from diffulex.errors import UsageError
-from diffulex.kernels.linear import Linear, frozen
+from diffulex.kernels.formats import Format, Kind
+from diffulex.kernels.linear import Linear
+from diffulex.kernels.matrix import Matrix, chunks, frozen
 from diffulex.models.shard import Shard
 from diffulex.models.source import Adapter, Index, LowRank, TensorSource, some_of
 
@@ -22,6 +25,8 @@ class Submatrix:
     """Of the whole matrix."""
     kept_rows: slice | None = None
     kept_columns: slice | None = None
+    stack: tuple[int, int] | None = None
+    """Its place among the experts and their number, if the checkpoint has them all in one tensor, named `path`."""
 
     @property
     def index(self) -> tuple[slice, slice]:
@@ -57,6 +62,7 @@ class Weights:
         shard: Shard,
         adapter: Adapter | None = None,
         merge_adapter: bool = False,
+        quantization: Kind | None = None,
     ) -> None:
         self.device = device
         self.dtype = dtype
@@ -64,6 +70,7 @@ class Weights:
         self._source = source
         self._adapter = adapter
         self._merge_adapter = merge_adapter
+        self._format = Format(quantization, rounds_inputs=True) if quantization else Format.of(dtype)
         self._used: set[str] = set()
 
     def __contains__(self, name: str) -> bool:
@@ -80,34 +87,39 @@ class Weights:
     def vector(self, name: str, length: int, dtype: torch.dtype | None = None) -> nn.Parameter:
         return frozen(self.copy(name, (length,), (slice(0, length),), self.empty(length, dtype=dtype)))
 
-    def matrix(self, part: Submatrix, out: Tensor | None = None) -> Tensor:
-        """The part as the checkpoint has it."""
-        out = self.empty(*part.size) if out is None else out
-        return self.copy(f"{part.path}.weight", part.shape, part.index, out)
+    def table(self, part: Submatrix) -> Matrix:
+        """An embedding, as the source has it."""
+        matrix = self._matrix([[part]], [[None]], self._format)
+        matrix.is_table = True
+        return matrix
+
+    def are_equal(self, one: Submatrix, other: Submatrix) -> bool:
+        runs = chunks(one.index[0], one.shape[1])
+        return all(torch.equal(self._rows(one, rows, self.dtype), self._rows(other, rows, self.dtype)) for rows in runs)
 
     def is_replaced(self, name: str) -> bool:
         return self._adapter is not None and self._adapter.replaces(name)
 
-    def merged(self, part: Submatrix, out: Tensor) -> None:
-        """Fill `out` with the part plus the adapter's change to it."""
-        change = self._change(part)
-        if change is not None and change.bias is not None:
-            raise UsageError(f"The adapter's lora_bias is not supported on {part.path}, which can't have a bias.")
-        self._fill(part, change, out)
+    def stack(self, experts: Sequence[Sequence[Submatrix]]) -> Matrix:
+        """Each expert's parts, joined. The grouped product has no low-rank path, so an adapter is always merged."""
+        changes = [[self._change(part) for part in parts] for parts in experts]
+        for part, change in zip(chain(*experts), chain(*changes), strict=True):
+            if change is not None and change.bias is not None:
+                raise UsageError(f"The adapter's lora_bias is not supported on {part.path}, which can't have a bias.")
+        return self._matrix(experts, changes, self._format, stacked=True)
 
     def linear(self, *parts: Submatrix, bias: bool = False, dtype: torch.dtype | None = None) -> nn.Module:
-        """One layer whose output is the parts' outputs, side by side."""
-        heights, changes = [part.size[0] for part in parts], [self._change(part) for part in parts]
-        weight = self.empty(sum(heights), parts[0].size[1], dtype=dtype)
-        for part, change, rows in zip(parts, changes, weight.split(heights), strict=True):
-            self._fill(part, change if self._merge_adapter else None, rows)
-        return self._layer(frozen(weight), parts, changes, bias)
+        """One layer whose output is the parts' outputs, side by side. With a `dtype` it is never quantised."""
+        changes = [self._change(part) for part in parts]
+        merged = changes if self._merge_adapter else [None] * len(parts)
+        matrix = self._matrix([parts], [merged], Format.of(dtype) if dtype else self._format)
+        return self._layer(matrix, parts, changes, bias, dtype or self.dtype)
 
-    def tied_linear(self, part: Submatrix, weight: nn.Parameter) -> nn.Module:
-        """A layer that shares `weight` with another module, unless a merged adapter changes it."""
+    def tied_linear(self, part: Submatrix, embedding: Submatrix, table: Matrix) -> nn.Module:
+        """A layer that shares the embedding's table, unless a merged adapter changes it."""
         if (change := self._change(part)) is not None and self._merge_adapter:
-            weight = frozen(_merge(weight.to(torch.float32, copy=True), change).to(self.dtype))
-        return self._layer(weight, [part], [change], bias=False)
+            table = self._matrix([[embedding]], [[change]], self._format)
+        return self._layer(table, [part], [change], False, self.dtype)
 
     def check_all_used(self, ignored: Sequence[str]) -> None:
         left = [
@@ -122,41 +134,75 @@ class Weights:
             )
 
     def _change(self, part: Submatrix) -> LowRank | None:
-        return None if self._adapter is None else self._adapter.take(part.path, part.shape, *part.index)
+        """Over all columns, since a row's scale depends on them all."""
+        if self._adapter is None or part.stack:
+            return None
+        return self._adapter.take(part.path, part.shape, part.index[0], slice(None))
 
-    def _fill(self, part: Submatrix, change: LowRank | None, out: Tensor) -> None:
-        if change is None:
-            self.matrix(part, out)
+    def _matrix(
+        self,
+        layers: Sequence[Sequence[Submatrix]],
+        changes: Sequence[Sequence[LowRank | None]],
+        format: Format,
+        stacked: bool = False,
+    ) -> Matrix:
+        outputs, inputs = sum(part.size[0] for part in layers[0]), layers[0][0].size[1]
+        matrix = Matrix(outputs, inputs, format, experts=len(layers) if stacked else None, device=self.device)
+        for index, parts in enumerate(layers):
+            start = 0
+            for part, change in zip(parts, changes[index], strict=True):
+                self._fill(matrix, start, index if stacked else None, part, change)
+                start += part.size[0]
+        return matrix
+
+    def _fill(self, matrix: Matrix, start: int, expert: int | None, part: Submatrix, change: LowRank | None) -> None:
+        kept, columns = part.index
+        if change is None and matrix.format.is_float:
+            out = matrix.layout.get(matrix, slice(start, start + part.size[0]), expert)["values"]
+            self._read(part, kept, columns, out)
+            return
+        # A file gives a stacked expert whole, however few of its rows are wanted.
+        for rows in [kept] if part.stack else chunks(kept, part.shape[1]):
+            weight, first = self._rows(part, rows, torch.float32), rows.start - kept.start
+            if change is not None:
+                up = change.up[first : first + len(weight)]
+                weight.addmm_(up.to(self.device), change.down.to(self.device), alpha=change.scale)
+            matrix.write(start + first, weight, expert, columns)
+
+    def _rows(self, part: Submatrix, rows: slice, dtype: torch.dtype) -> Tensor:
+        out = self.empty(rows.stop - rows.start, part.shape[1], dtype=dtype)
+        self._read(part, rows, slice(0, part.shape[1]), out)
+        return out
+
+    def _read(self, part: Submatrix, rows: slice, columns: slice, out: Tensor) -> None:
+        if part.stack is None:
+            self.copy(f"{part.path}.weight", part.shape, (rows, columns), out)
         else:
-            out.copy_(_merge(self.matrix(part, self.empty(*part.size, dtype=torch.float32)), change))
+            expert, count = part.stack
+            self.copy(part.path, (count, *part.shape), (slice(expert, expert + 1), rows, columns), out[None])
 
     def _layer(
-        self, weight: nn.Parameter, parts: Sequence[Submatrix], changes: Sequence[LowRank | None], bias: bool
+        self,
+        matrix: Matrix,
+        parts: Sequence[Submatrix],
+        changes: Sequence[LowRank | None],
+        bias: bool,
+        dtype: torch.dtype,
     ) -> nn.Module:
-        layer = _linear(weight)
+        offsets = None
         if bias or any(change and change.bias is not None for change in changes):
             whole = torch.cat([self._bias(*each, stored=bias) for each in zip(parts, changes, strict=True)])
             # Ranks that split the columns add up their outputs, and the bias must count once.
-            layer.bias = frozen(whole.to(weight) * (parts[0].kept_columns is None or self.shard.rank == 0))
+            offsets = whole.to(dtype) * (parts[0].kept_columns is None or self.shard.rank == 0)
+        layer = Linear(matrix, offsets)
         if self._merge_adapter or not any(changes):
             return layer
-        down = torch.cat([change.down for change in changes if change])
+        down = torch.cat([change.down[:, parts[0].index[1]] for change in changes if change])
         ups = (c.scale * c.up if c else torch.zeros(p.size[0], 0) for p, c in zip(parts, changes, strict=True))
-        return LoRALinear(layer, down.to(weight), torch.block_diag(*ups).to(weight))
+        return LoRALinear(layer, down.to(self.device, dtype), torch.block_diag(*ups).to(self.device, dtype))
 
     def _bias(self, part: Submatrix, change: LowRank | None, stored: bool) -> Tensor:
         bias = self.empty(part.size[0], dtype=torch.float32).zero_()
         if stored:
             self.copy(f"{part.path}.bias", part.shape[:1], part.index[:1], bias)
         return bias if change is None or change.bias is None else bias + change.bias.to(bias)
-
-
-def _linear(weight: nn.Parameter) -> Linear:
-    with torch.device("meta"):
-        layer = Linear(weight.shape[1], weight.shape[0])
-    layer.weight = weight
-    return layer
-
-
-def _merge(weight: Tensor, change: LowRank) -> Tensor:
-    return weight.addmm_(change.up.to(weight.device), change.down.to(weight.device), alpha=change.scale)

@@ -13,7 +13,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from diffulex.kernels import AttentionShape, Experts, HeadNorms, Pool
+from diffulex.kernels import AttentionShape, Experts, Format, HeadNorms, Matrix, Pool
 from diffulex.kernels.gpu import TritonOps
 from diffulex.kernels.selfcheck import random_batch
 from diffulex.sampling import Settings
@@ -69,7 +69,8 @@ def attend(ops, dtype, span, values=True, **sizes):
 
 def route(ops, dtype, rows, activation):
     with torch.device("meta"):
-        experts = Experts(256, 2048, 512, activation).to(dtype)
+        format = Format.of(dtype)
+        experts = Experts(Matrix(1024, 2048, format, experts=256), Matrix(2048, 512, format, experts=256), activation)
         ops.experts(torch.zeros(rows, 2048, dtype=dtype), experts, torch.zeros(rows, 8).long(), torch.zeros(rows, 8))
 
 

@@ -5,8 +5,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from diffulex.kernels import Experts, Linear
-from diffulex.kernels.linear import packed, product
 from diffulex.kernels.torch import TorchOps
+from diffulex.kernels.torch.onednn import Blocked, packed, product
+from support.models import matrix_of
 
 CAN_PACK = packed(torch.zeros(512, 512)).is_mkldnn
 
@@ -23,24 +24,23 @@ def packs(request, monkeypatch):
 
 @pytest.mark.parametrize("bias", [False, True])
 def test_packing_keeps_a_linear_layer(packs, bias):
-    layer = Linear(300, 501, bias)
-    weight, *offsets = (parameter.normal_(std=0.05) for parameter in layer.parameters())
+    weight, offsets = 0.05 * torch.randn(501, 300), [torch.randn(501)] * bias
+    layer = Linear(matrix_of(weight), *offsets)
     TorchOps().pack(nn.Sequential(layer))
-    assert layer.weight.is_mkldnn == packs
-    assert torch.equal(layer.weight.to_dense(), weight)
+    assert isinstance(layer.weight.layout, Blocked) == packs
+    assert torch.equal(layer.weight.read(), weight)
     for rows in (0, 1, 4, 33, 768, 769):
         x = torch.randn(rows, 600)[:, ::2]
         torch.testing.assert_close(layer(x), F.linear(x, weight, *offsets))
 
 
 def test_packing_keeps_experts_and_frees_their_stacks(packs):
-    ops, experts, x = TorchOps(), Experts(3, 512, 256, "silu"), torch.randn(7, 512)
-    for parameter in experts.parameters():
-        parameter.normal_(std=0.04)
+    gate_up, down = matrix_of(0.04 * torch.randn(3, 512, 512)), matrix_of(0.04 * torch.randn(3, 512, 256))
+    ops, experts, x = TorchOps(), Experts(gate_up, down, "silu"), torch.randn(7, 512)
     weights, chosen = torch.rand(7, 3).topk(2)
     before = ops.experts(x, experts, chosen, weights)
     ops.pack(experts)
-    assert len(list(experts.parameters())) == (0 if packs else 2)
+    assert {parameter.is_mkldnn for parameter in experts.parameters()} == {packs}
     torch.testing.assert_close(ops.experts(x, experts, chosen, weights), before)
 
 

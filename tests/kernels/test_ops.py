@@ -12,6 +12,7 @@ from diffulex.kernels import AttentionShape, Experts, HeadNorms, Pool, select_op
 from diffulex.kernels import torch as torch_ops
 from diffulex.kernels.selfcheck import random_batch
 from diffulex.kernels.torch import plan as torch_plan
+from support.models import matrix_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter")  # NumPy meeting NaN
 
@@ -157,8 +158,8 @@ def test_norm_statistics_do_not_overflow_float16(ops, device):
 def test_experts(ops, device, activation, monkeypatch):
     monkeypatch.setattr(torch_ops, "_EXPERT_ELEMENTS", 200)
     torch.manual_seed(0)
-    experts, x = Experts(5, 24, 8, activation), torch.randn(11, 24)
-    gate_up, down = experts.gate_up.normal_(std=0.3).double(), experts.down.normal_(std=0.3).double()
+    x, gate_up, down = torch.randn(11, 24), 0.3 * torch.randn(5, 16, 24), 0.3 * torch.randn(5, 24, 8)
+    experts, gate_up, down = Experts(matrix_of(gate_up), matrix_of(down), activation), gate_up.double(), down.double()
     weights, chosen = torch.rand(11, 5).topk(2)
     gate, up = torch.einsum("tkoi,ti->tko", gate_up[chosen], x.double()).chunk(2, -1)
     inner = (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up

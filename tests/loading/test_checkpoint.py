@@ -51,7 +51,7 @@ def test_shards_read_in_small_chunks(sdar, monkeypatch):
 def test_narrow_dtypes_are_widened_exactly(sdar, stored):
     tensors = {name: tensor.to(stored) for name, tensor in load_file(sdar / "model.safetensors").items()}
     edit_tensors(sdar / "model.safetensors", tensors)
-    assert torch.equal(load(sdar).layers[1].mlp.gate_up_proj.weight[96:], tensors[UP].float())
+    assert torch.equal(load(sdar).layers[1].mlp.gate_up_proj.weight.read()[96:], tensors[UP].float())
 
 
 def test_a_training_checkpoint_stacks_its_experts_and_denies_its_qk_norm(tmp_path):

@@ -66,7 +66,9 @@ def test_neighbouring_ranks_share_a_kv_head():
     q, k, v = (tensors[f"model.layers.0.self_attn.{part}_proj.weight"].split(32) for part in "qkv")
     for rank in range(4):
         model = load(CHECKPOINTS / "sdar", shard=Shard(rank, 4))
-        assert torch.equal(model.layers[0].attention.qkv_proj.weight, torch.cat([q[rank], k[rank // 2], v[rank // 2]]))
+        assert torch.equal(
+            model.layers[0].attention.qkv_proj.weight.read(), torch.cat([q[rank], k[rank // 2], v[rank // 2]])
+        )
 
 
 def test_a_size_that_does_not_fit_is_refused_before_any_weight_is_read(tmp_path):

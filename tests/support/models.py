@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from diffulex.engine_options import EngineOptions
-from diffulex.kernels import Pool, select_ops
+from diffulex.kernels import Format, Matrix, Pool, select_ops
 from diffulex.kernels.batch import Batch
 from diffulex.loading import inspect_model, load_model
 from diffulex.models.shard import WHOLE
@@ -26,6 +26,15 @@ def load(folder, *, dtype=torch.float32, shard=WHOLE, kernels="torch", **options
     merge = options.get("pre_merge_lora", False)
     info = inspect(folder, **options)
     return load_model(info, ops=select_ops("cpu", kernels), device="cpu", dtype=dtype, merge_lora=merge, shard=shard)
+
+
+def matrix_of(weight, format=None):
+    """A matrix that holds `weight`, or a stack of them."""
+    stacked = weight.dim() == 3
+    matrix = Matrix(*weight.shape[-2:], format or Format.of(weight.dtype), experts=len(weight) if stacked else None)
+    for expert, each in enumerate(weight) if stacked else [(None, weight)]:
+        matrix.write(0, each, expert)
+    return matrix
 
 
 def one_request(ids, see=None, **fields):
@@ -47,7 +56,7 @@ def one_request(ids, see=None, **fields):
 @torch.inference_mode()
 def logits_of(model, ids, see=None, **fields):
     batch = one_request(ids, see, **fields)
-    pool = Pool(model.attention_shapes, 1, len(ids), model.embedding.weight.dtype, torch.device("cpu"))
+    pool = Pool(model.attention_shapes, 1, len(ids), model.embedding.dtype, torch.device("cpu"))
     return model.logits(model(batch, model.ops.attention(batch, pool)))
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections import Counter
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +11,9 @@ from diffulex.kernels.batch import Batch
 from diffulex.kernels.cpu import sampler
 from diffulex.kernels.cpu.attention import CAttention
 from diffulex.kernels.cpu.library import TARGETS, Library
-from diffulex.kernels.linear import Activation, Experts, Linear, frozen
+from diffulex.kernels.formats import Planes
+from diffulex.kernels.linear import Activation, Experts, multiplied
+from diffulex.kernels.matrix import Matrix, Tiled
 from diffulex.kernels.ops import Attention
 from diffulex.kernels.pool import AttentionShape, Pool
 from diffulex.kernels.selfcheck import Comparison, Heads, Mixture
@@ -22,6 +23,21 @@ _GELU = math.sqrt(8 / math.pi)
 _SIGMOID_OF = {"silu": (1.0, 0.0), "gelu_tanh": (_GELU, 0.044715 * _GELU)}
 
 
+class _Panels(Tiled):
+    def __init__(self, ops: "COps", height: int) -> None:
+        self._ops = ops
+        self.height = height
+
+    def arrange(self, matrix: Matrix, planes: Planes) -> Planes:
+        return {"values": planes["values"].mT}
+
+    restore = arrange
+
+    def product(self, matrix: Matrix, x: Tensor, bias: Tensor | None, expert: int | None) -> Tensor:
+        panels = matrix.planes["values"]
+        return self._ops.product(x, panels if expert is None else panels[expert], bias, outputs=matrix.outputs)
+
+
 class COps(TorchOps):
     name = "c"
 
@@ -29,19 +45,9 @@ class COps(TorchOps):
         self._library = library
 
     def pack(self, model: nn.Module) -> None:
-        owners = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
-
-        def packed(weight: Tensor) -> Tensor:
-            panels = self.panels(weight)
-            # Back into the weight's own memory where it can, since malloc would keep the holes that moving leaves.
-            fits = owners[id(weight)] == 1 and panels.numel() == weight.numel()
-            return weight.view(panels.shape).copy_(panels) if fits else panels
-
-        for module in model.modules():
-            if isinstance(module, Linear):
-                module.repack(packed(module.weight), functools.partial(self.product, outputs=module.out_features))
-            elif isinstance(module, Experts):
-                module.gate_up, module.down = frozen(packed(module.gate_up)), frozen(packed(module.down))
+        for matrix in multiplied(model):
+            if matrix.format.kind == "float32":
+                matrix.lay_out(_Panels(self, self._library.width))
 
     def panels(self, weight: Tensor) -> Tensor:
         """[..., outputs, inputs] as [..., panels, inputs, width]."""
@@ -84,7 +90,7 @@ class COps(TorchOps):
         return out
 
     def attention(self, batch: Batch, pool: Pool) -> Attention:
-        return CAttention(batch, pool, self._library)
+        return super().attention(batch, pool) if pool.scales else CAttention(batch, pool, self._library)
 
     def sample(self, logits: Tensor, num_tokens: int, settings: Tensor, best: int) -> Tensor:
         return sampler.sample(self._library, logits, num_tokens, settings, best)
@@ -96,11 +102,12 @@ class COps(TorchOps):
         return out, x
 
     def _grouped_mlp(self, x: Tensor, sources: Tensor, experts: Experts, used: Tensor, counts: Tensor) -> Tensor:
-        if experts.down.dim() != 4:
-            raise ValueError("These experts have not been packed.")
+        if not all(isinstance(matrix.layout, _Panels) for matrix in multiplied(experts)):
+            return super()._grouped_mlp(x, sources, experts, used, counts)
+        ups, downs = experts.gate_up.planes["values"], experts.down.planes["values"]
         bounds = F.pad(counts.cumsum(0), (1, 0))
-        gate_up = self.grouped(x, sources, experts.gate_up, used, bounds, 2 * experts.width)
-        return self.grouped(self.act_mul(gate_up, experts.activation), None, experts.down, used, bounds, x.shape[1])
+        gate_up = self.grouped(x, sources, ups, used, bounds, 2 * experts.width)
+        return self.grouped(self.act_mul(gate_up, experts.activation), None, downs, used, bounds, x.shape[1])
 
 
 @functools.cache

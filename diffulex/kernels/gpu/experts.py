@@ -145,8 +145,8 @@ def grouped_mlp(x: Tensor, experts: Experts, chosen: Tensor, weights: Tensor) ->
         )
         return result
 
-    inner = product(x.contiguous(), experts.gate_up.contiguous(), experts.width, per_row)
-    outputs = product(inner, experts.down.contiguous(), hidden, 1)
+    inner = product(x.contiguous(), experts.gate_up.planes["values"], experts.width, per_row)
+    outputs = product(inner, experts.down.planes["values"], hidden, 1)
     width = min(triton.next_power_of_2(hidden), _SCAN)
     grid = (triton.cdiv(count, _SCAN // width), triton.cdiv(hidden, width))
     _weighted_sum[grid](

@@ -8,11 +8,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from diffulex.kernels.batch import Batch
-from diffulex.kernels.linear import Activation, Experts, Linear, packed, product
+from diffulex.kernels.linear import Activation, Experts, multiplied
+from diffulex.kernels.matrix import Matrix
 from diffulex.kernels.ops import Attention, Ops
 from diffulex.kernels.pool import Pool
 from diffulex.kernels.torch import sampler
 from diffulex.kernels.torch.attention import TorchAttention, inverse_rms
+from diffulex.kernels.torch.onednn import Blocked
 
 _EXPERT_ELEMENTS = 2**23
 """The most that the experts' inputs or outputs hold at once."""
@@ -23,11 +25,8 @@ class TorchOps(Ops):
     capturable = False
 
     def pack(self, model: nn.Module) -> None:
-        for module in model.modules():
-            if isinstance(module, Linear):
-                module.repack(packed(module.weight), product)
-            elif isinstance(module, Experts):
-                module.pack()
+        for matrix in filter(Blocked.suits, multiplied(model)):
+            matrix.lay_out(Blocked())
 
     def norm(self, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
         normed = x * inverse_rms(x, eps)
@@ -57,10 +56,13 @@ class TorchOps(Ops):
 
     def _grouped_mlp(self, x: Tensor, sources: Tensor, experts: Experts, used: Tensor, counts: Tensor) -> Tensor:
         """x[sources], of which the first counts[0] rows go through expert used[0], and so on."""
-        ups, downs = zip(*experts.matrices(used.tolist()), strict=True)
-        sizes = counts.tolist()
-        inner = torch.cat(list(map(product, x.index_select(0, sources).split(sizes), ups)))
-        return torch.cat(list(map(product, self.act_mul(inner, experts.activation).split(sizes), downs)))
+        sizes, each = counts.tolist(), used.tolist()
+
+        def grouped(rows: Tensor, matrix: Matrix) -> Tensor:
+            return torch.cat([matrix.product(part, None, e) for part, e in zip(rows.split(sizes), each, strict=True)])
+
+        inner = grouped(x.index_select(0, sources), experts.gate_up)
+        return grouped(self.act_mul(inner, experts.activation), experts.down)
 
     def attention(self, batch: Batch, pool: Pool) -> Attention:
         return TorchAttention(batch, pool)

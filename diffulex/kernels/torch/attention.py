@@ -51,7 +51,7 @@ class TorchAttention(Attention):
         self._plans: dict[tuple[AttentionShape, bool], AttentionPlan] = {}
 
     def write(self, layer: int, qkv: Tensor, rotation: Rotation, norms: HeadNorms | None = None) -> Tensor:
-        shape, stored = self._pool.shapes[layer], self._pool.layers[layer]
+        shape = self._pool.shapes[layer]
         heads = self._heads.get(shape)
         if heads is None or heads.rotation is not rotation or heads.input.shape != qkv.shape:
             heads = self._heads[shape] = _Heads(qkv, shape, rotation)
@@ -66,30 +66,34 @@ class TorchAttention(Attention):
         for partners, sin, crossed in heads.halves:
             torch.mul(partners, sin, out=crossed)
         torch.addcmul(heads.crossed, heads.turned, rotation.cos, out=heads.turned)
-        if self._run_of_slots is None:
-            stored.index_copy_(2, self._batch.slots, heads.kv)
-        else:
-            stored[:, :, self._run_of_slots] = heads.kv
+        self._pool.write(layer, self._run_of_slots or self._batch.slots, heads.kv)
         return heads.q
 
     def read(self, layer: int, queries: Tensor, *, wanted_only: bool = False) -> Tensor:
-        shape, stored = self._pool.shapes[layer], self._pool.layers[layer]
+        shape = self._pool.shapes[layer]
         plan = self._plans.get((shape, wanted_only))
         if plan is None:
             plan = self._plans[shape, wanted_only] = plan_attention(self._batch, self._pool, shape, wanted_only)
         if not plan.calls:
             return queries.new_empty(0, shape.heads * shape.head_dim)
-        parts = [_attend(call, queries, stored, shape) for call in plan.calls]
+        parts = [_attend(call, queries, self._pool, layer) for call in plan.calls]
         out = parts[0] if len(parts) == 1 else torch.cat(parts)
         return out if plan.order is None else out.index_select(0, plan.order)
 
 
-def _attend(call: DenseCall, queries: Tensor, stored: Tensor, shape: AttentionShape) -> Tensor:
+def _taken(call: DenseCall, stored: Tensor) -> Tensor:
+    """The call's [2, pieces, kv_heads, keys, width] of [2, kv_heads, slots, width]."""
     if isinstance(call.keys, slice):
-        keys, values = stored[:, None, :, call.keys].unbind()
-    else:
-        gathered = stored.view(-1, shape.head_dim).index_select(0, call.keys)
-        keys, values = gathered.view(2, call.pieces, shape.kv_heads, -1, shape.head_dim).unbind()
+        return stored[:, None, :, call.keys]
+    _, heads, _, width = stored.shape
+    return stored.view(-1, width).index_select(0, call.keys).view(2, call.pieces, heads, -1, width)
+
+
+def _attend(call: DenseCall, queries: Tensor, pool: Pool, layer: int) -> Tensor:
+    shape, vectors = pool.shapes[layer], _taken(call, pool.layers[layer])
+    if pool.scales:
+        vectors = (vectors * _taken(call, pool.scales[layer][..., None])).to(pool.dtype)
+    keys, values = vectors.unbind()
     chosen = queries[call.rows] if isinstance(call.rows, slice) else queries.index_select(0, call.rows)
     chosen = chosen.view(call.pieces, -1, shape.heads, shape.head_dim).transpose(1, 2)
     out = F.scaled_dot_product_attention(chosen, keys, values, call.mask, scale=shape.scale, enable_gqa=True)
