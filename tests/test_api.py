@@ -198,7 +198,7 @@ def test_values_may_be_spelled_as_strings():
         ({"buffer_size": 2}, "does not apply to the strategy block.* belongs to d2f, multi_bd"),
         ({"use_lora": True}, "Unknown option 'use_lora'. It is the original Diffulex's.*from_original"),
         ({"dtype": "fp8"}, "one of 'float32'"),
-        ({"device": "gpu"}, "cpu, cuda or cuda:N"),
+        ({"device": "gpu"}, "cpu, cuda, cuda:N or mps"),
         ({"device": "cuda:99"}, "CUDA devices"),
         ({"decoding_strategy": "autoregressive"}, "predicts the next position. Valid choices: bd3lm, block, d2f, dmax"),
         ({"decoding_strategy": "diffusion_gemma"}, "need each other"),
