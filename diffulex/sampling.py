@@ -79,8 +79,8 @@ class Sampler(Protocol):
     shift: int
     """Position p is predicted by row p - shift."""
 
-    def predict(self, head: Head, hidden: Tensor, draws: Sequence[Draw]) -> list[Prediction]:
+    def predict(self, runner: Head, hidden: Tensor, draws: Sequence[Draw]) -> list[Prediction]:
         """`hidden` has one row for each position of each draw, in order. Non-finite logits give a NaN confidence."""
 
-    def worst_case(self, head: Head, hidden: Tensor) -> None:
+    def worst_case(self, runner: Head, hidden: Tensor) -> None:
         """Sample these rows in the way that takes the most memory."""

@@ -25,7 +25,7 @@ class BatchSampler:
     def __init__(self, model: ModelFacts) -> None:
         self._model = model
 
-    def predict(self, head: Head, hidden: Tensor, draws: Sequence[Draw]) -> list[Prediction]:
+    def predict(self, runner: Head, hidden: Tensor, draws: Sequence[Draw]) -> list[Prediction]:
         if not draws:
             return []
         counts = [len(draw.positions) for draw in draws]
@@ -35,7 +35,7 @@ class BatchSampler:
         for draw, start, count in zip(draws, starts, counts, strict=False):
             if draw.wants.logprob_of is not None:
                 table["scored"][start : start + count] = draw.wants.logprob_of
-        results, embeddings = self._sample(head, hidden, table)
+        results, embeddings = self._sample(runner, hidden, table)
         predictions = _predictions(draws, starts, results.cpu().numpy())
         if embeddings is not None:
             soft = [index for index, draw in enumerate(draws) if draw.wants.embedding]
@@ -43,10 +43,10 @@ class BatchSampler:
                 predictions[index].embedding = embedding
         return predictions
 
-    def worst_case(self, head: Head, hidden: Tensor) -> None:
+    def worst_case(self, runner: Head, hidden: Tensor) -> None:
         rows, switches = range(len(hidden)), dict[str, Any].fromkeys(_SWITCHES, True)
         wants = Wants(**switches, top_k=2, logprob_of=[0] * len(rows))
-        self.predict(head, hidden, [Draw(rows, wants, temperature=1.0, top_p=0.9, logprobs=2)])
+        self.predict(runner, hidden, [Draw(rows, wants, temperature=1.0, top_p=0.9, logprobs=2)])
 
     def _settings(self, draw: Draw) -> Settings:
         wants, num_tokens = draw.wants, self._model.num_tokens

@@ -89,6 +89,7 @@ def refused(name):
     return pytest.raises(UsageError, match=re.escape(name))
 
 
+@pytest.mark.slow
 def test_each_role_in_each_position(ours, theirs, source):
     roles = ["system", "developer", "user", "assistant", "tool", "function"]
     for order in itertools.chain.from_iterable(itertools.product(roles, repeat=length) for length in (1, 2, 3)):

@@ -121,6 +121,7 @@ def test_no_strategy_or_family_is_named_in_the_engine_or_a_kernel():
     assert [(path.name, found) for path in files for found in pattern.findall(path.read_text())] == []
 
 
+@pytest.mark.slow
 def test_the_engine_and_the_speed_benchmark_load_no_feature_library():
     program = f"""
 import sys

@@ -25,11 +25,13 @@ def test_the_page_shows_that_very_file():
     assert shown == FILE.read_text() and len(shown.splitlines()) < 30
 
 
+@pytest.mark.slow
 def test_check(capsys):
     assert main(["check", NAME, "--entropy-bound", "0.5"]) == 0
     assert "holds every invariant" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_benchmark_and_a_sweep(tmp_path):
     words = [f"engine.decoding_strategy={NAME}", "eval.dataset_limit=4"]
     assert main(["bench", *words, "engine.entropy_bound=0", f"eval.output_dir={tmp_path / 'one'}"]) == 0
@@ -38,6 +40,7 @@ def test_a_benchmark_and_a_sweep(tmp_path):
     assert single["tpf"] == pytest.approx(careful["tpf"]) and bold["tpf"] > 2 * careful["tpf"]
 
 
+@pytest.mark.slow
 def test_the_server(tmp_path):
     def nfe_in_python(bound):
         llm = Diffulex("demo", decoding_strategy=NAME, entropy_bound=bound, device="cpu")

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import site
 import subprocess
 import sys
 import venv
@@ -11,6 +10,8 @@ import zipfile
 import pytest
 
 from support import ROOT
+
+pytestmark = pytest.mark.slow
 
 PACKAGED = ("diffulex", "strategies", "samplers", "configs", "bench")
 
@@ -40,7 +41,7 @@ def install_and_bench(what, tmp_path):
     venv.create(tmp_path / "env")
     python = tmp_path / "env" / "bin" / "python"
     own = run(python, "-c", "import site; print(site.getsitepackages()[0])").strip()
-    (tmp_path / own / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    (tmp_path / own / "borrowed.pth").write_text("\n".join(path for path in sys.path if path.endswith("-packages")))
     run(python, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--ignore-installed", what, cwd=tmp_path)
     run(python.with_name("diffulex"), "bench", "eval.dataset_limit=4", "eval.output_dir=runs", cwd=tmp_path)
     [summary] = (tmp_path / "runs").glob("*/summary.json")

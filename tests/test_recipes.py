@@ -73,6 +73,7 @@ def test_each_recipe_has_a_page_with_the_three_commands():
     assert sorted(recipes) == sorted(RECIPES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_every_command_on_a_page_runs(bench, monkeypatch, page):
     def answer_once(load, *_):
@@ -137,6 +138,7 @@ def test_an_explicit_mask_id_that_equals_the_familys_default_wins_over_the_token
     assert run(mask_token_id=151666, versioned=False) == usual  # the original's files write this for "not set"
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*not trained for")
 def test_one_prompt_and_adapter_give_the_same_tokens_through_every_door(bench):
     recipe = ["--config", "llada_instruct_gsm8k", "--model", checkpoint("llada"), "--lora-path", adapter("llada-d2f")]

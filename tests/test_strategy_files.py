@@ -113,6 +113,7 @@ def test_a_class_from_a_package_lists_its_own_modules(tmp_path, monkeypatch):
     assert own_files(find_strategy("block")) == {}
 
 
+@pytest.mark.slow
 def test_check_copies_state_of_a_neighbours_class(tmp_path):
     helper = "import dataclasses\n@dataclasses.dataclass\nclass Note:\n    token: int = 3"
     inside = "import helper; block.notes['note'] = helper.Note()"

@@ -23,8 +23,10 @@ def start_backend(config: "Config", tokenizer: Any) -> "Backend":
     from diffulex.engine.fit import check_weights_fit
     from diffulex.parallel.data.dispatch import Replicas
     from diffulex.parallel.data.link import RayLink
+    from diffulex.parallel.devices import check_devices
 
     if config.options.ray_address is None and config.options.device == "cpu":  # elsewhere each replica looks for itself
+        check_devices(config)  # first, or the advice on memory could name a size that is refused too
         check_weights_fit(config, copies=config.options.data_parallel_size)
     return Replicas(config, tokenizer, RayLink(config))
 

@@ -15,6 +15,7 @@ from diffulex.strategies.fast_dllm_v1 import FastDLLMv1
 from diffulex.strategies.multi_bd import MultiBD
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", registry.strategy_names())
 def test_every_built_in_strategy_passes(name):
     options = {"sub_block_size": 4, "use_block_cache": True} if name == "fast_dllm_v2" else {}

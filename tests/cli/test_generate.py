@@ -35,6 +35,7 @@ def test_a_recipe_gives_its_template_variables_and_its_bos(tmp_path, capsys):
     assert capsys.readouterr().out == load("sdar").generate(["<|bos|>hi!"], SamplingParams(0, 24))[0].text + "\n"
 
 
+@pytest.mark.slow
 def test_a_terminal_sees_the_masks():
     screen, terminal = pty.openpty()
     command = [sys.executable, "-m", "diffulex", "generate", "hi", *FLAGS]

@@ -53,6 +53,7 @@ def planned(bench, *words):
     return {row[0]: (row[1], " ".join(row[2:])) for row in map(str.split, table.splitlines()[2:])}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not SHIPPED.is_dir(), reason="The original's own files are not part of this repository.")
 @pytest.mark.parametrize("name", TWELVE)
 def test_the_originals_own_files_load_unchanged_and_run(bench, name):
@@ -178,6 +179,7 @@ def test_a_file_can_be_swept_and_given_one_of_our_strategies(bench):
     assert [found[f"engine.{key}"][0] for key in ("block_size", "accept_threshold", "cache")] == ["8", "0.5", "prefix"]
 
 
+@pytest.mark.slow
 def test_without_a_config_no_example_applies(bench, capsys):
     assert main([]) == 2
     assert "Name a model with --model-path" in capsys.readouterr().err

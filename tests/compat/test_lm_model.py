@@ -33,6 +33,7 @@ def test_lm_evals_own_models_stay():
     assert "hf" in model_registry
 
 
+@pytest.mark.slow
 def test_lm_evals_command_line_runs_a_task_with_the_originals_model_args(tmp_path, monkeypatch):
     data = {"data_files": {"test": str(DEMO_DATA / "test.jsonl")}, "cache_dir": str(tmp_path / "cache")}
     task = {"include": f"{diffulex_bench.TASKS}/gsm8k_sdar.yaml", "task": "local", "dataset_path": "json"}

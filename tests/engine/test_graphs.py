@@ -79,6 +79,7 @@ def test_padded_batches_give_the_golden_tokens(name, replayed):
     assert any(replayed)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="With a GPU, real graphs are tested instead.")
 @pytest.mark.parametrize("model", ["llada2", "gemma"])
 def test_a_recording_of_the_triton_path_serves_other_batches(model, replayed, monkeypatch, tmp_path):

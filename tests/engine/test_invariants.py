@@ -65,6 +65,7 @@ def test_random_mixed_batches_equal_their_solo_runs(shared, model, seed):
     assert (stats.pages_in_use, stats.running, stats.waiting, stats.finished) == (0, 0, 0, len(requests))
 
 
+@pytest.mark.slow
 @every_pair
 @pytest.mark.parametrize("temperature", [0, 0.8])
 def test_a_preemption_at_each_step_and_again_in_the_rebuild(shared, model, variant, temperature):
@@ -90,6 +91,7 @@ def test_a_preemption_at_each_step_and_again_in_the_rebuild(shared, model, varia
     assert in_the_rebuild or variant in ("semi_ar", "timestep", "fast_dllm_v1-none")
 
 
+@pytest.mark.slow
 @every_pair
 def test_a_pool_for_one_and_a_half_requests_finishes_sixteen(shared, model, variant):
     prompts = [[index, *PROMPT[: 1 + index % 3]] for index in range(16)]
@@ -116,6 +118,7 @@ def test_state_and_sequence_survive_pickling_at_every_step(shared, model, varian
     assert answer(request.output) == answer(expected)
 
 
+@pytest.mark.slow
 @every_pair
 @pytest.mark.parametrize("disturbed", [False, True], ids=["", "preempted"])
 def test_every_way_to_stop(shared, model, variant, disturbed):

@@ -10,6 +10,7 @@ from support import decode_file, load, load_for, run_golden
 FILES = ["block.sdar", "multi_bd.sdar", "multi_bd.fast-dllm-v2", "fast_dllm_v1.dream", "dmax.llada2"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FILES[:3])
 def test_golden_cases_through_the_triton_kernels(name):
     pytest.importorskip("triton")

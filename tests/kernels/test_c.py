@@ -83,6 +83,7 @@ def unbuilt(monkeypatch, tmp_path):
     return tmp_path / "diffulex"
 
 
+@pytest.mark.slow
 def test_they_compile_for_avx512_and_only_once(unbuilt, monkeypatch):
     library.Library(*library.TARGETS["AVX512"])
     monkeypatch.delattr(library.subprocess, "run")

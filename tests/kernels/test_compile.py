@@ -9,6 +9,8 @@ import pytest
 
 import diffulex.kernels
 
+pytestmark = pytest.mark.slow
+
 SHARED_MEMORY = 99 * 1024
 """What one block may use on sm_86 and sm_89. sm_80 and sm_90 allow more."""
 

@@ -56,6 +56,7 @@ def test_attention(compare, layer, spans, page_size, extras):
     compare.attention(layer, spans, page_size, **extras)
 
 
+@pytest.mark.slow
 @torch.inference_mode()
 def test_the_start_up_check_passes(triton_ops, device):
     with load("llada2", kernels="triton", device=device.type) as llm:

@@ -226,6 +226,7 @@ def test_a_hub_id_fetches_weights_late_and_from_the_same_commit(tmp_path, monkey
         inspect("lab/typo")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_loading_needs_little_more_memory_than_the_weights(sdar):
     sizes = {320: 100_000, 64: 256, 96: 8192}

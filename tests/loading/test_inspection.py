@@ -147,6 +147,7 @@ def test_malformed_json_names_the_file_and_the_line(tmp_path, file, content, mes
         inspect(folder)
 
 
+@pytest.mark.slow
 def test_loading_runs_no_checkpoint_code_and_imports_peft_only_for_an_adapter(tmp_path):
     folder = copy_of(CHECKPOINTS / "dream", tmp_path)
     for module in ("configuration_dream", "modeling_dream", "tokenization_dream"):

@@ -30,6 +30,7 @@ def uneven_with_biases(tmp_path):
     edit_tensors(folder / "model.safetensors", changes)
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_logits_of_one(tmp_path):
     uneven_with_biases(tmp_path)
     # Its full-attention layer has one K/V head, which both ranks must hold.

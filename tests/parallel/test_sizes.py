@@ -16,6 +16,7 @@ from support import checkpoint, load
 @pytest.fixture
 def on_gpus(monkeypatch):
     def config(count, device="cuda", **options):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
         monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
         return resolve_config(checkpoint("sdar"), {"device": device, **options})

@@ -1,5 +1,7 @@
 """The ways to say what to serve: a recipe, our flags, and the original Diffulex's."""
 
+import pytest
+
 from diffulex import SamplingParams, cli
 from support import adapter, checkpoint, decode_file, load
 from support.server import Server
@@ -10,6 +12,7 @@ def own_strategy(server):
     return strategy["label"], {option["name"]: option["default"] for option in strategy["options"]}
 
 
+@pytest.mark.slow
 def test_config_serves_a_recipe_and_flags_win(start, tmp_path):
     recipe = tmp_path / "recipe.yaml"
     recipe.write_text(
@@ -48,6 +51,7 @@ def test_the_configs_sampling_settings_as_defaults(start, tmp_path, llm):
     assert (fields["temperature"]["default"], "default" in fields["seed"]) == (0.5, False)
 
 
+@pytest.mark.slow
 def test_a_config_without_a_temperature_is_greedy_and_only_with_the_flag(start, capsys):
     def default(*flags):
         schemas = start("--config", "demo", *flags).ready().http.get("/openapi.json").json()["components"]["schemas"]
@@ -58,6 +62,7 @@ def test_a_config_without_a_temperature_is_greedy_and_only_with_the_flag(start, 
     assert "needs --config" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_originals_command_keeps_its_meaning(start):
     flags = [
         "--model",
@@ -90,6 +95,7 @@ ORIGINAL_FLAGS = """
 """
 
 
+@pytest.mark.slow
 def test_every_flag_of_the_original_is_taken(start):
     file = decode_file("d2f.dream")
     files = ["--model", checkpoint("dream"), "--lora-path", adapter(file["adapter"]), "--device", "cpu"]

@@ -122,6 +122,7 @@ def test_a_body_that_is_no_json_object(server, body):
 ODD = [True, -1, 0, 0.5, 1e-300, 1e300, 2**63, 10**30, float("nan"), "", "\udfff", [], [None], [[{}]], {}, {"a": {}}]
 
 
+@pytest.mark.slow
 def test_no_value_of_any_field_harms_the_server(server):
     """Each is answered or refused. The fixture checks that the engine lives on."""
     sampled = {"max_tokens": 3, "seed": 0, "max_nfe": 3}
@@ -167,6 +168,7 @@ def test_a_full_queue_answers_429_and_recovers(start):
     assert server.post("/start_profile").status_code == 404  # no flag names a folder
 
 
+@pytest.mark.slow
 def test_a_client_that_stalls_is_dropped(start):
     server = start(*SDAR, "--client-timeout", 0.3).ready()
     assert answer_on(server.send("/generate", b"{", {"Content-Length": 100})).status_code == 408

@@ -12,6 +12,8 @@ from diffulex import SamplingParams
 from support import decode_file
 from support.server import ENDLESS, PATIENCE, SDAR, answer_on, events, until
 
+pytestmark = pytest.mark.slow
+
 SHORT = {"prompt": "Tom has", "temperature": 0, "max_tokens": 16, "ignore_eos": True}
 
 

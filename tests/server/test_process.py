@@ -31,6 +31,7 @@ class Moody(BlockDiffusion):
 """
 
 
+@pytest.mark.slow
 def test_it_is_ready_only_after_warm_up_and_listens_on_loopback(start):
     server = start(*SDAR, held=True)
     server.until_held()
@@ -45,6 +46,7 @@ def test_it_is_ready_only_after_warm_up_and_listens_on_loopback(start):
     assert [each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN] == ["127.0.0.1"]
 
 
+@pytest.mark.slow
 def test_a_strategy_file_brings_its_options_and_fails_only_its_request(start, tmp_path, llm):
     (tmp_path / "moody.py").write_text(STRATEGY)
     server = start(*SDAR, "--decoding-strategy", f"{tmp_path}/moody.py:Moody", "--give-up-at", 12).ready()
@@ -60,12 +62,14 @@ def test_a_strategy_file_brings_its_options_and_fails_only_its_request(start, tm
     assert server.health()["status"] == "ready"
 
 
+@pytest.mark.slow
 def test_mask_token_id_reaches_the_engine(start):
     server = start(*SDAR, "--mask-token-id", 316).ready()
     snapshots = events(server.post("/generate", stream=True, **SHORT))
     assert any(316 in each["token_ids"] for each in snapshots)
 
 
+@pytest.mark.slow
 def test_an_engine_failure_reaches_every_caller_then_health_then_the_exit_status(start):
     server = start(*SDAR, "--max-num-reqs", 1).ready()
     server.hold()
@@ -83,6 +87,7 @@ def test_an_engine_failure_reaches_every_caller_then_health_then_the_exit_status
     assert "RuntimeError: the device fell off the bus" in server.log()
 
 
+@pytest.mark.slow
 def test_sigterm_stops_admission_and_lets_open_requests_end(start, llm):
     server = start(*SDAR, "--drain-timeout", 1000).ready()
     server.hold()
@@ -98,6 +103,7 @@ def test_sigterm_stops_admission_and_lets_open_requests_end(start, llm):
     assert answer_on(unsent).status_code == 503
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("budget", "signals"), [(0.3, [signal.SIGTERM]), (1000, [signal.SIGINT, signal.SIGINT])])
 def test_the_drain_ends_even_if_a_step_does_not(start, budget, signals):
     server = start(*SDAR, "--drain-timeout", budget).ready()
@@ -123,6 +129,7 @@ def test_sigterm_while_torch_is_imported():
     assert process.returncode == 0
 
 
+@pytest.mark.slow
 def test_sigterm_while_loading(start):
     server = start(*SDAR, held=True)
     server.until_held()
@@ -130,6 +137,7 @@ def test_sigterm_while_loading(start):
     assert server.exit_status() == 0
 
 
+@pytest.mark.slow
 def test_the_real_command_exits_0_past_clients_that_never_send_or_read(start):
     server = start(*SDAR, "--drain-timeout", 0.5, kind=Server).ready()
     hasty = {"stream": True, "decoding_options": {"steps_per_block": 1}}

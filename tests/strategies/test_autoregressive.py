@@ -7,6 +7,7 @@ from support import EOS
 from support.models import copy_tokenizer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["Llama", "Qwen2", "Qwen3"])
 def test_greedy_tokens_equal_those_of_transformers(tmp_path, family):
     torch.manual_seed(0)

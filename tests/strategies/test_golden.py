@@ -17,6 +17,7 @@ def test_alone_and_in_one_batch(name):
     assert [output.nfe for output in run_golden(llm, file["cases"])] == [output.nfe for output in alone]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", [None, "torch"], ids=["default", "torch"])
 @pytest.mark.parametrize("name", DECODE_FILES)
 def test_with_split_spans_and_a_tight_pool(name, kernels):

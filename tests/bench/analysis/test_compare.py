@@ -14,6 +14,7 @@ def run(bench, right, *words, keys=KEYS, fails=()):
     return bench(bench.scripted(replies), f"eval.dataset_data_files={data}", *words, status=int(bool(fails)))
 
 
+@pytest.mark.slow
 def test_it_lists_what_differs_what_flipped_and_whether_that_is_chance(bench):
     a, b = run(bench, {0, 1}), run(bench, set(range(1, 9)), "engine.per_step=2", "eval.output_dir=elsewhere")
     result = json.loads(bench.command("compare", a, b, "--json"))
@@ -56,6 +57,7 @@ def test_what_cannot_be_compared_is_refused(bench):
     assert "the format is 2" in error(b)
 
 
+@pytest.mark.slow
 def test_tasks_that_share_their_questions_are_kept_apart(bench):
     both = run(bench, {0}, "eval.dataset_name=demo,gsm8k", "eval.num_fewshot=0")
     one = run(bench, {0, 1}, "eval.dataset_name=gsm8k", "eval.num_fewshot=0")

@@ -104,6 +104,7 @@ def test_no_mask_can_see_its_own_answer():
         assert not (reach & (batch.input_ids == PAD_ID)[:, None, :])[masked].any()
 
 
+@pytest.mark.slow
 def test_the_training_script_writes_the_bundled_layout(tmp_path):
     train(tmp_path, steps=1, seed=0)
     for name in ("config.json", "tokenizer_config.json"):

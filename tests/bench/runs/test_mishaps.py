@@ -48,6 +48,7 @@ def fail_from_write(patch, number, code):
     return opened
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sweep", [(), SWEEP])
 def test_the_folder_is_locked_at_every_write(bench, monkeypatch, sweep):
     checked = []
@@ -72,6 +73,7 @@ def test_the_later_of_two_runs_writes_nothing(bench, sweep):
     assert {path.name for path in folder.iterdir()} <= {".lock"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", [("eval.trace=true",), (*SWEEP, "eval.dataset_limit=1")])
 def test_a_disk_that_fills_at_any_write_loses_nothing(bench, monkeypatch, words):
     def answers(root):
@@ -96,6 +98,7 @@ def test_a_disk_that_fills_at_any_write_loses_nothing(bench, monkeypatch, words)
         folder.rename(f"after_{number}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", [errno.EROFS, errno.EACCES])
 def test_a_read_only_folder_gets_one_line(bench, monkeypatch, code):
     """The error is patched in, since permissions don't bind root."""
@@ -115,6 +118,7 @@ def test_a_read_only_folder_gets_one_line(bench, monkeypatch, code):
     assert resume_as_told(bench, os.strerror(code)) == folder
 
 
+@pytest.mark.slow
 def test_a_dead_worker_gets_one_line(bench, monkeypatch):
     before = set(psutil.Process().children())
 

@@ -36,6 +36,7 @@ def writes_in(folder):
     return [(t["index"], [(w["step"], w["offset"], w["token"]) for w in t["writes"]]) for t in traces]
 
 
+@pytest.mark.slow
 def test_files_cut_at_any_byte_are_completed_with_the_same_answers(bench):
     whole = bench(*SAMPLED, "eval.trace=true")
     # In the order of writing: each sample's trace, then the sample.
@@ -57,6 +58,7 @@ def test_files_cut_at_any_byte_are_completed_with_the_same_answers(bench):
         assert all(summary(folder)[key] == summary(whole)[key] for key in FIGURES)
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_keeps_what_finished_and_runs_only_the_rest(bench, monkeypatch):
     whole = bench(*SAMPLED, "eval.output_dir=whole")
     interrupt_after(monkeypatch, 4)
@@ -76,6 +78,7 @@ def test_an_interrupted_run_keeps_what_finished_and_runs_only_the_rest(bench, mo
     assert summary(bench(f"eval.resume={folder}")) == before
 
 
+@pytest.mark.slow
 def test_changed_settings_data_or_weights_are_refused_and_nothing_is_touched(bench):
     rows = lines(DEMO_DATA / "test.jsonl")
     model = shutil.copytree(ROOT / "diffulex" / "demo", bench.folder / "model")
@@ -112,6 +115,7 @@ def test_failed_samples_are_tried_again(bench, monkeypatch):
     assert untimed(samples(folder)) == untimed(samples(bench("eval.dataset_limit=2")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("repeats_the_command", [False, True])
 def test_a_sweep_is_resumed_as_a_whole(bench, monkeypatch, repeats_the_command):
     monkeypatch.setattr("diffulex.bench.analysis.plot.draw", lambda *_: None)

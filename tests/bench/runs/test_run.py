@@ -18,6 +18,7 @@ from support.bench import DEMO_DATA, lines, samples, summary, untimed
 from support.models import edit_json
 
 
+@pytest.mark.slow
 def test_with_no_arguments_the_bundled_model_meets_its_marks_and_shows_the_trade_off(bench):
     folder = bench()
     assert folder.parent == bench.folder / "benchmark_results"
@@ -156,6 +157,7 @@ def test_a_failed_request_is_no_wrong_answer(bench):
     assert [nothing[key] for key in ("samples", "errors", "accuracy", "tpf")] == [0, 2, None, None]
 
 
+@pytest.mark.slow
 def test_a_prompt_is_never_truncated_and_a_short_context_is_announced(bench):
     assert re.search(r"Document 0 of demo: Its prompt of \d+ tokens", bench.error("engine.max_model_len=8"))
     assert "Document 0 of demo: The request can never fit" in bench.error("engine.num_pages=1", "eval.dataset_limit=1")
@@ -178,6 +180,7 @@ def test_a_traced_run_explains_any_of_its_samples(bench):
     assert "eval.trace=true" in bench.error("--explain", plain)
 
 
+@pytest.mark.slow
 def test_no_run_overwrites_another(bench):
     small = ("eval.dataset_limit=1", "eval.max_tokens=4", "eval.output_dir=out")
     assert bench(*small, "--no-save-results") is None and not (bench.folder / "out").exists()

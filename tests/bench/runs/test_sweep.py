@@ -23,6 +23,7 @@ def no_plot(monkeypatch):
     monkeypatch.setattr("diffulex.bench.analysis.plot.draw", lambda *_: None)
 
 
+@pytest.mark.slow
 def test_a_sweep_loads_once_and_each_point_is_the_run_that_it_would_be_alone(bench, loads):
     shared = ("eval.dataset_limit=8", "engine.page_size=8", "engine.max_num_reqs=4")
     root = bench("-m", "engine.accept_threshold=0,0.9", "engine.block_size=8,16", *shared)
@@ -58,6 +59,7 @@ def test_points_that_share_weights_run_one_after_another(bench, loads, no_plot):
         assert all(settings[key] == value for key, value in point["swept"].items())
 
 
+@pytest.mark.slow
 def test_the_option_of_a_strategy_in_a_file_is_swept_with_no_further_code(bench, loads, no_plot):
     strategy = bench.scripted({"": "~" * 12})
     root = bench("-m", strategy, "engine.per_step=1,4", "engine.block_size=256", "eval.dataset_limit=2")
@@ -81,6 +83,7 @@ def test_each_task_has_its_own_curves_and_y_max():
     assert [(curve["y_max"], curve["aup"]) for curve in curves(points)["curves"]] == [(75, 300), (25, 100)]
 
 
+@pytest.mark.slow
 def test_a_point_that_this_machine_cannot_run_is_refused_before_the_first(bench, loads):
     assert "CPU cores" in bench.error("-m", "engine.data_parallel_size=1,9999", "engine.device=cpu")
     assert not loads

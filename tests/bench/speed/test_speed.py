@@ -71,6 +71,7 @@ def test_the_floor_counts_what_the_engine_multiplies(tmp_path):
     assert rows(8, 32) == 2 * (computed + predicted)  # two experts for a row, and the last layer skips rows
 
 
+@pytest.mark.slow
 def test_the_command_writes_a_table_results_and_a_trace(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(host, "HOST_WORKS", [SMALL])
     monkeypatch.setitem(WORKS, "block-4", dataclasses.replace(SMALL, rivals=RIVALS))

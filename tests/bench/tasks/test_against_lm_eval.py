@@ -77,6 +77,7 @@ def assert_same_text(folder, metrics, documents):
     assert next(iter(summary(folder)["tasks"].values()))["metrics"] == metrics
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "settings", "add_bos"),
     [
@@ -141,6 +142,7 @@ def test_the_adapter_gives_lm_evals_evaluator_what_the_command_gives(bench):
     assert failing.is_finished()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not GSM8K.exists(), reason="needs a copy of GSM8K")
 def test_smollm2_on_real_questions(bench):
     try:
@@ -156,6 +158,7 @@ def test_smollm2_on_real_questions(bench):
     assert_same_text(folder, *reference(hf, gsm8k("gsm8k.yaml", GSM8K, bench.folder), **settings))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_id", [False, True])
 def test_what_follows_a_thought_is_that_of_the_hf_model(bench, llama, as_id):
     definition, settings = gsm8k("gsm8k.yaml", DEMO_DATA, bench.folder), {"limit": 6, "num_fewshot": 0}

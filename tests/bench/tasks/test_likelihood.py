@@ -81,6 +81,7 @@ def scores(llm, context, continuations, draws=128, seeds=None):
     return outputs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("context_length", [2, 8, 11])
 @pytest.mark.parametrize(("name", "strategy"), LAYOUTS)
 @torch.inference_mode()

@@ -27,6 +27,7 @@ def words(bench, name, data):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(HAS_EXTRA, reason="the math extra is installed")
 def test_without_the_extra_the_advice_is_to_install_it(bench):
     for name in ("minerva_math_algebra", "minerva_math"):

@@ -13,6 +13,7 @@ CLEAN = "".join(json.dumps(row) + "\n" for row in ROWS)
 QUICK = "eval.max_tokens=2"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "content",
     [
@@ -101,6 +102,7 @@ def test_without_local_data_it_asks_the_hub_for_the_tasks_own(bench, monkeypatch
     assert "give its data as eval.dataset_data_files" in bench.error("task=gsm8k")
 
 
+@pytest.mark.slow
 def test_tasks_are_found_without_indexing_them_all(bench):
     for name in ("gsm8k_cot", "arc_easy", "hendrycks_math", "lambada_openai", "anagrams1"):
         index = manager_for(name, None).task_index
@@ -147,6 +149,7 @@ def scores(bench, task, rows, replies, *words):
     return [sample["score"] for sample in samples(folder)], summary(folder)
 
 
+@pytest.mark.slow
 def test_math500(bench):
     rows = [{"problem": f"<{index}>", "solution": r"It is $\boxed{\frac{1}{2}}$.", "answer": ""} for index in range(3)]
     replies = {"<0>": r" $\frac12$", "<1>": r"First \boxed{3}, then \boxed{\dfrac{1}{2}}.", "<2>": r" \boxed{2"}

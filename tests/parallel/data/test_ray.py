@@ -29,6 +29,8 @@ from support.parallel import (
 )
 from support.server import SDAR, Server
 
+pytestmark = pytest.mark.slow
+
 REPLICA = "ray::DiffulexReplica"
 BY_A_NEIGHBOUR = """
 def leftmost(seq):
@@ -92,7 +94,7 @@ def test_tensor_parallel_replicas_from_a_script_end_when_it_is_killed(tmp_path):
     source = f"""{OWN_STRATEGY}
 import pathlib
 from diffulex import SamplingParams
-from parallel_support import Golden
+from support.parallel import Golden
 moe = Golden({MOE!r}, pathlib.Path({str(tmp_path)!r}), data_parallel_size=2, tensor_parallel_size=2)
 moe.check_with_and_without_preemption()
 print(moe.llm.generate([[1]], SamplingParams(0, 3, ignore_eos=True, decoding_strategy=OneByOne))[0].finish_reason)
@@ -111,7 +113,7 @@ def test_joining_a_cluster(tmp_path, monkeypatch):
     env = local_env()
     for name in ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN"):
         monkeypatch.setenv(name, env[name])
-    source = "from diffulex.parallel.gateway import start_local\nprint(start_local(dict(CPU=2, GPU=0)))\ninput()"
+    source = "from diffulex.parallel.data import gateway\nprint(gateway.start_local(dict(CPU=2, GPU=0)))\ninput()"
     with script(tmp_path, source, stdin=subprocess.PIPE, env=os.environ | env) as (head, address):
         with pytest.raises(UsageError, match="each replica needs 2 CPU on one node, but the Ray cluster can hold 1"):
             load("sdar", ray_address=address, data_parallel_size=2, tensor_parallel_size=2)

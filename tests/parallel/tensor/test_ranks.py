@@ -46,6 +46,7 @@ def test_without_the_override_the_mask_id_is_the_wrong_one(dense):
         run_golden(dense.single(mask_token_id=None), dense.file["cases"])
 
 
+@pytest.mark.slow
 def test_lora_beside_another_engine_until_its_worker_is_killed(dense, tmp_path):
     lora = Golden(LORA, tmp_path, tensor_parallel_size=2)
     with lora.llm as llm:
@@ -113,6 +114,7 @@ def test_the_engine_works_on_after_ctrl_c_in_a_forward(dense, monkeypatch, reque
     run_golden(llm, dense.file["cases"][:2])
 
 
+@pytest.mark.slow
 def test_a_workers_load_error_reaches_the_user(monkeypatch):
     for_process = leader.for_process
 
@@ -129,6 +131,7 @@ def test_a_workers_load_error_reaches_the_user(monkeypatch):
     assert descendants() == before
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_guard_and_its_worker_ends_with_it(tmp_path):
     source = f"""{OWN_STRATEGY}
 from support import load
@@ -146,4 +149,4 @@ sys.stdin.read()
 
 def test_every_public_method_of_the_runner_is_mirrored():
     methods = {name for name, value in vars(Runner).items() if callable(value) and not name.startswith("_")}
-    assert methods <= set(vars(leader.LeadingRunner))
+    assert methods - set(vars(leader.LeadingRunner)) == {"sample", "upload"}  # which touch no weights and no pool
