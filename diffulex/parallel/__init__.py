@@ -37,14 +37,15 @@ def start_engine(config: "Config", tokenizer: Any) -> "Engine":
     from diffulex.engine.fit import check_weights_fit
     from diffulex.engine.runner import Runner
 
-    check_weights_fit(config)
     if config.options.tensor_parallel_size == 1:
+        check_weights_fit(config)
         return Engine(config, tokenizer, Runner(config))
 
     from diffulex.parallel.devices import check_devices
     from diffulex.parallel.tensor.leader import LeadingRunner, TensorParallelEngine
 
     check_devices(config)
+    check_weights_fit(config)
     runner = LeadingRunner(config)
     try:
         return TensorParallelEngine(config, tokenizer, runner)
