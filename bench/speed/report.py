@@ -9,7 +9,7 @@ from diffulex.kernels import select_ops
 
 from .memory import MEMORY_WORK
 from .run import MemoryUse, Race
-from .works import ENGINE, FLOOR, Work
+from .works import ENGINE, FLOOR, GREEDY, Work
 
 
 def machine(device: str, dtype: str) -> dict[str, str | int]:
@@ -31,6 +31,8 @@ def race_lines(name: str, race: Race) -> list[str]:
             note = (
                 f"{ours / race.work.steps * 1e3:.1f} ms a step, prompts included; {race.distinct_tokens} distinct ids"
             )
+        elif contender == GREEDY:
+            note = f"sampling takes {ours / timing.median:.2f} times as long"
         elif contender == FLOOR:
             note = f"diffulex runs at {timing.median / ours:.0%} of its speed"
         else:

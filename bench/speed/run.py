@@ -19,7 +19,7 @@ from .clock import seconds_of
 from .floor import Floor, counting_products
 from .shapes import SHAPES, Shape, write_checkpoint
 from .stock import StockLoop
-from .works import ENGINE, FLOOR, LLAMA_CPP, TRANSFORMERS, TRANSFORMERS_BATCHED, Tokens, Work
+from .works import ENGINE, FLOOR, GREEDY, LLAMA_CPP, TRANSFORMERS, TRANSFORMERS_BATCHED, Tokens, Work
 
 Contender = Callable[[Tokens], tuple[float, Tokens | None]]
 """Gives its seconds for these prompts, and its answers if they should be the engine's."""
@@ -67,7 +67,7 @@ class Bench:
         shape = self._shape_for(work)
         reasons = {rival: self._why_not(rival, shape) for rival in work.rivals if rival in against}
         rivals = [rival for rival, reason in reasons.items() if reason is None]
-        folder = self._checkpoint(shape, copies=2 if set(rivals) - {FLOOR} else 1)
+        folder = self._checkpoint(shape, copies=2 if set(rivals) - {FLOOR, GREEDY} else 1)
         race = Race(work, {name: Timing() for name in (ENGINE, *rivals)}, {r: why for r, why in reasons.items() if why})
         seen: set[int] = set()
         with self._engine(folder, work, eager=True) as llm:
@@ -80,7 +80,8 @@ class Bench:
                 seen.update(token for answer in ours for token in answer)
                 for name, (seconds, answers) in results.items():
                     race.timings[name].seconds.append(seconds)
-                    if answers is not None and name != ENGINE:
+                    # Each contender draws its own noise, so only greedy answers can agree.
+                    if answers is not None and name != ENGINE and not work.temperature:
                         race.timings[name].answers += len(answers)
                         race.timings[name].agreeing += sum(a == b for a, b in zip(answers, ours, strict=True))
         race.distinct_tokens = len(seen)
@@ -124,6 +125,10 @@ class Bench:
             work.generate(llm, prompts)
         llm.reconfigure(device=self.device, dtype=self.dtype, **work.options())
         contenders = {ENGINE: timed(functools.partial(work.generate, llm))}
+        if GREEDY in rivals:
+            greedy = dataclasses.replace(work, temperature=0)
+            # Backwards, or the prefix cache would know the prompts from the engine's turn.
+            contenders[GREEDY] = timed(lambda prompts: greedy.generate(llm, [prompt[::-1] for prompt in prompts]))
         if FLOOR in rivals:
             floor = Floor(products, device, self._dtype)
             contenders[FLOOR] = lambda _: (floor.seconds(), None)
@@ -143,7 +148,7 @@ class Bench:
     def _why_not(self, rival: str, shape: Shape) -> str | None:
         if rival == LLAMA_CPP:
             return llama_cpp.why_not(torch.device(self.device), self._dtype)
-        return "it has no model of this family" if rival != FLOOR and shape.twin is None else None
+        return "it has no model of this family" if rival not in (FLOOR, GREEDY) and shape.twin is None else None
 
     def _engine(self, folder: Path, work: Work, eager: bool) -> Diffulex:
         return Diffulex(folder, device=self.device, dtype=self.dtype, enforce_eager=eager, **work.options())

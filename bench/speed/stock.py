@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, TopPLogitsWarper
 from transformers.utils import logging
 
 from .shapes import MASK, Shape
@@ -47,7 +47,7 @@ class StockLoop:
                 else:
                     hidden = self._forward(ids, start, end, work.block, cache)
                     cache.crop(-work.block)
-                _write_best(ids[:, start:end], self._model.lm_head(hidden), work.block // work.steps_per_block)
+                _write_best(ids[:, start:end], self._model.lm_head(hidden), work)
         return ids[:, first:].tolist()
 
     def _forward(self, ids: Tensor, start: int, end: int, block: int, cache: DynamicCache | None) -> Tensor:
@@ -62,8 +62,19 @@ class StockLoop:
         ).last_hidden_state
 
 
-def _write_best(block: Tensor, logits: Tensor, count: int) -> None:
+def _write_best(block: Tensor, logits: Tensor, work: Work) -> None:
     logits[..., MASK] = -torch.inf
-    confidence, tokens = logits.softmax(-1, dtype=torch.float32).max(-1)
+    if work.temperature:
+        confidence, tokens = _draw(logits.float() / work.temperature, work.top_p or 1)
+    else:
+        confidence, tokens = logits.softmax(-1, dtype=torch.float32).max(-1)
+    count = work.block // work.steps_per_block
     best = confidence.masked_fill_(block != MASK, -1).sort(descending=True, stable=True).indices[:, :count]
     block.scatter_(1, best, tokens.gather(1, best))
+
+
+def _draw(logits: Tensor, top_p: float) -> tuple[Tensor, Tensor]:
+    """As `generate` draws. The confidence is read before the filter, as the engine's is."""
+    kept = TopPLogitsWarper(top_p)(None, logits.flatten(0, 1))  # type: ignore[arg-type]
+    tokens = torch.multinomial(kept.softmax(-1), 1).view(*logits.shape[:2], 1)
+    return logits.softmax(-1).gather(-1, tokens)[..., 0], tokens[..., 0]

@@ -11,11 +11,12 @@ from .shapes import FIRST_WORD
 Tokens = list[list[int]]
 
 ENGINE = "diffulex"
+GREEDY = "greedy"
 FLOOR = "floor"
 TRANSFORMERS = "transformers"
 TRANSFORMERS_BATCHED = "transformers-batched"
 LLAMA_CPP = "llama.cpp"
-RIVALS = (TRANSFORMERS, TRANSFORMERS_BATCHED, FLOOR, LLAMA_CPP)
+RIVALS = (TRANSFORMERS, TRANSFORMERS_BATCHED, FLOOR, LLAMA_CPP, GREEDY)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +30,8 @@ class Work:
     block: int = 32
     steps_per_block: int = 8
     full_attention: bool = False
+    temperature: float = 0.0
+    top_p: float | None = None
     rivals: tuple[str, ...] = (TRANSFORMERS, FLOOR)
 
     @property
@@ -42,7 +45,9 @@ class Work:
     def describe(self) -> str:
         requests = "1 request" if self.requests == 1 else f"{self.requests} requests"
         prompt = f"{self.shared} shared + {self.prompt}" if self.shared else self.prompt
-        return f"{requests}, prompt {prompt}, {self.tokens} tokens, block {self.block} in {self.steps_per_block} steps"
+        blocks = f"block {self.block} in {self.steps_per_block} steps"
+        sampling = f", temperature {self.temperature:g}, top-p {self.top_p or 1:g}" if self.temperature else ""
+        return f"{requests}, prompt {prompt}, {self.tokens} tokens, {blocks}{sampling}"
 
     def prompts(self, vocab_size: int, seed: int) -> Tokens:
         rng, words = random.Random(seed), range(FIRST_WORD, vocab_size)
@@ -61,7 +66,7 @@ class Work:
         }
 
     def params(self) -> SamplingParams:
-        return SamplingParams(temperature=0, max_tokens=self.tokens, ignore_eos=True)
+        return SamplingParams(temperature=self.temperature, top_p=self.top_p, max_tokens=self.tokens, ignore_eos=True)
 
     def generate(self, llm: Diffulex, prompts: Tokens) -> Tokens:
         outputs = llm.generate(prompts, self.params(), use_tqdm=False)
@@ -72,6 +77,7 @@ class Work:
 
 WORKS = {
     "block-32": Work(),
+    "sampled": Work(temperature=1.0, top_p=0.95, rivals=(GREEDY, TRANSFORMERS)),
     "block-4": Work(block=4, steps_per_block=2),
     "shared-prefix": Work(requests=16, shared=640, prompt=64, rivals=(TRANSFORMERS, TRANSFORMERS_BATCHED, FLOOR)),
     "full-attention": Work(block=64, steps_per_block=4, full_attention=True, rivals=(TRANSFORMERS, FLOOR, LLAMA_CPP)),

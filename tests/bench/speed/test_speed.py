@@ -85,6 +85,16 @@ def test_the_command_writes_a_table_results_and_a_trace(tmp_path, capsys, monkey
     assert any(event["name"] == "aten::linear" for event in json.loads((tmp_path / "b").read_text())["traceEvents"])
 
 
+def test_sampling_is_timed_beside_greedy_decoding_and_transformers(monkeypatch, capsys):
+    sampled = WORKS["sampled"]
+    small = dataclasses.replace(SMALL, temperature=sampled.temperature, top_p=sampled.top_p, rivals=sampled.rivals)
+    monkeypatch.setitem(WORKS, "sampled", small)
+    assert speed("--work", "sampled") == 0
+    table = capsys.readouterr().out
+    assert "temperature 1, top-p 0.95" in table and "times as long" in table and "x its speed" in table
+    assert "agree" not in table
+
+
 def test_different_tokens_fail_the_run(monkeypatch, capsys):
     monkeypatch.setitem(WORKS, "block-4", SMALL)
     monkeypatch.setattr(stock, "_write_best", lambda block, *_: block.fill_(7))
