@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -20,6 +21,12 @@ _EXTRAS = [name for name in _SWITCHES if name in RESULTS]
 """Each is a switch of `Wants`, a column of the results and a part of a `Prediction`."""
 _ID_COLUMNS = ("token", "argmax", "id")
 
+_extras_of = operator.attrgetter(*_EXTRAS, "top_k")
+_options_of = operator.attrgetter(
+    *(name for name in Draw._fields if name not in ("positions", "wants", "seed")),
+    *(f"wants.{field.name}" for field in dataclasses.fields(Wants) if field.name != "logprob_of"),
+)
+
 
 class BatchSampler:
     def __init__(self, model: ModelFacts) -> None:
@@ -29,14 +36,8 @@ class BatchSampler:
         if not draws:
             return []
         counts = [len(draw.positions) for draw in draws]
-        starts = list(itertools.accumulate(counts, initial=0))
-        table = np.array([self._settings(draw) for draw in draws], SETTINGS).repeat(counts)
-        table["position"] = np.fromiter(itertools.chain.from_iterable(draw.positions for draw in draws), np.int32)
-        for draw, start, count in zip(draws, starts, counts, strict=False):
-            if draw.wants.logprob_of is not None:
-                table["scored"][start : start + count] = draw.wants.logprob_of
-        results, embeddings = self._sample(runner, hidden, table)
-        predictions = _predictions(draws, starts, results.cpu().numpy())
+        results, embeddings = self._sample(runner, hidden, self._table(draws, counts))
+        predictions = _predictions(draws, counts, results.cpu().numpy())
         if embeddings is not None:
             soft = [index for index, draw in enumerate(draws) if draw.wants.embedding]
             for index, embedding in zip(soft, embeddings.split([counts[index] for index in soft]), strict=True):
@@ -48,24 +49,34 @@ class BatchSampler:
         wants = Wants(**switches, top_k=2, logprob_of=[0] * len(rows))
         self.predict(runner, hidden, [Draw(rows, wants, temperature=1.0, top_p=0.9, logprobs=2)])
 
+    def _table(self, draws: Sequence[Draw], counts: list[int]) -> np.ndarray:
+        """Each row's settings. Most draws differ only in their seeds and positions, so the rest is worked out once."""
+        seen: dict[object, int] = {}
+        places = [seen.setdefault(_options_of(draw), len(seen)) for draw in draws]
+        distinct = dict(zip(places, draws, strict=True))
+        shared = np.array([self._settings(draw) for draw in distinct.values()], SETTINGS)
+        table = shared.take(np.repeat(places, counts))
+        table["seed_high"], table["seed_low"] = np.divmod(np.repeat([draw.seed for draw in draws], counts), 2**31)
+        table["position"] = np.fromiter(itertools.chain.from_iterable(draw.positions for draw in draws), np.int32)
+        for draw, end, count in zip(draws, itertools.accumulate(counts), counts, strict=True):
+            if draw.wants.logprob_of is not None:
+                table["scored"][end - count : end] = draw.wants.logprob_of
+        return table
+
     def _settings(self, draw: Draw) -> Settings:
         wants, num_tokens = draw.wants, self._model.num_tokens
         temperature = min(max(draw.temperature, 1e-30), 1e30) if draw.temperature > 0 else 0  # float32 divides by it
         filtered = temperature or (wants.filter_greedy and wants.distribution == "filtered")
         return Settings(
-            temperature,
-            draw.top_p if filtered and draw.top_p is not None else 1,
-            draw.top_k if filtered and draw.top_k and draw.top_k < num_tokens else 0,
-            wants.top_p_first,
-            DISTRIBUTIONS.index(wants.distribution),
-            -1 if draw.banned is None else draw.banned,
-            draw.seed & 0x7FFFFFFF,
-            draw.seed >> 31,
-            wants.margin,
-            wants.entropy,
-            draw.logprobs is not None,
-            min(max(wants.top_k, draw.logprobs or 0), num_tokens),
-            wants.embedding,
+            temperature=temperature,
+            top_p=draw.top_p if filtered and draw.top_p is not None else 1,
+            top_k=draw.top_k if filtered and draw.top_k and draw.top_k < num_tokens else 0,
+            distribution=DISTRIBUTIONS.index(wants.distribution),
+            banned=-1 if draw.banned is None else draw.banned,
+            drawn=draw.logprobs is not None,
+            best=min(max(wants.top_k, draw.logprobs or 0), num_tokens),
+            probs=wants.embedding,
+            **{name: getattr(wants, name) for name in _SWITCHES if name in Settings._fields},
         )
 
     def _sample(self, head: Head, hidden: Tensor, table: np.ndarray) -> tuple[Tensor, Tensor | None]:
@@ -101,28 +112,31 @@ def _joined(parts: list[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
-def _predictions(draws: Sequence[Draw], starts: list[int], results: np.ndarray) -> list[Prediction]:
+def _predictions(draws: Sequence[Draw], counts: list[int], results: np.ndarray) -> list[Prediction]:
     # Every draw takes its share of these two in turn: zip stops at the last position without reading further.
     tokens, confidences = iter(_column(results, "token")), iter(_column(results, "confidence"))
-    predictions = []
-    for draw, (start, end) in zip(draws, itertools.pairwise(starts), strict=True):
-        positions, wants, rows = draw.positions, draw.wants, results[start:end]
-        prediction = Prediction(
-            dict(zip(positions, tokens, strict=False)), dict(zip(positions, confidences, strict=False))
-        )
-        for name in _EXTRAS:
-            if getattr(wants, name):
-                setattr(prediction, name, dict(zip(positions, _column(rows, name), strict=True)))
-        if wants.logprob_of is not None:
-            prediction.logprob = dict(zip(positions, _column(rows, "logprob"), strict=True))
-        if wants.top_k:
-            prediction.top_k = dict(zip(positions, _best(rows, wants.top_k, "probability"), strict=True))
-        if draw.logprobs is not None:
-            parts = _column(rows, "drawn_logprob"), _column(rows, "drawn_entropy")
-            drawn = map(Drawn, *parts, _best(rows, draw.logprobs, "logprob"))
-            prediction.drawn = dict(zip(positions, drawn, strict=True))
-        predictions.append(prediction)
+    predictions = [
+        Prediction(dict(zip(draw.positions, tokens)), dict(zip(draw.positions, confidences)))  # noqa: B905
+        for draw in draws
+    ]
+    for draw, prediction, end, count in zip(draws, predictions, itertools.accumulate(counts), counts, strict=True):
+        if draw.logprobs is not None or draw.wants.logprob_of is not None or any(_extras_of(draw.wants)):
+            _add_extras(prediction, draw, results[end - count : end])
     return predictions
+
+
+def _add_extras(prediction: Prediction, draw: Draw, rows: np.ndarray) -> None:
+    wants = draw.wants
+    parts = {name: _column(rows, name) for name in _EXTRAS if getattr(wants, name)}
+    if wants.logprob_of is not None:
+        parts["logprob"] = _column(rows, "logprob")
+    if wants.top_k:
+        parts["top_k"] = _best(rows, wants.top_k, "probability")
+    if draw.logprobs is not None:
+        columns = _column(rows, "drawn_logprob"), _column(rows, "drawn_entropy"), _best(rows, draw.logprobs, "logprob")
+        parts["drawn"] = list(map(Drawn, *columns))
+    for name, values in parts.items():
+        setattr(prediction, name, dict(zip(draw.positions, values, strict=True)))
 
 
 def _column(rows: np.ndarray, name: str, names: tuple[str, ...] = RESULTS) -> list[Any]:

@@ -8,8 +8,8 @@
 
 #define INFINITY __builtin_inff()
 #define NAN __builtin_nanf("")
-#define EACH for (int j = 0; j < CHUNK; j++)
-#define EACH_CHUNK(row) for (long first = 0; first < (row)->tokens && (load(x, row, first), 1); first += CHUNK)
+#define EACH_CHUNK(row) for (int first = 0, size; (size = load(x, row, first)); first += CHUNK)
+#define EACH for (int j = 0; j < size; j++)
 
 enum { CHUNK = 256, DIGIT_BITS = 11, DIGITS = 1 << DIGIT_BITS };
 enum { LOGITS_FLOAT32, LOGITS_BFLOAT16, LOGITS_FLOAT16 };
@@ -45,45 +45,46 @@ INLINE unsigned key_of(float x) { return word_of(x + 0.f) ^ ((int)word_of(x + 0.
 INLINE float logit_of(unsigned key) { return real_of(key >> 31 ? key ^ 1u << 31 : ~key); }
 
 INLINE float widen_half(unsigned half) {
-    const unsigned size = half & 0x7FFF;
-    const unsigned word = size < 0x400 ? word_of((int)size * 0x1p-24f) : (size << 13) + (size < 0x7C00 ? 112 << 23 : 224 << 23);
-    return real_of(word | (half & 0x8000) << 16);
+    const unsigned rest = half & 0x7FFF, rebiased = (rest << 13) + (rest < 0x7C00 ? 112 << 23 : 224 << 23);
+    return real_of((rest < 0x400 ? word_of((int)rest * 0x1p-24f) : rebiased) | (half & 0x8000) << 16);
 }
 
 /* Drops low bits, rounding to the nearest and then to even. */
-INLINE unsigned shortened(unsigned word, int bits) { return (word + (1 << (bits - 1)) - 1 + (word >> bits & 1)) >> bits; }
+INLINE unsigned shortened(unsigned word, int bits) {
+    return (word + (1 << (bits - 1)) - 1 + (word >> bits & 1)) >> bits;
+}
 
 /* For a probability. Adding 0.5 leaves a subnormal's digits in the low bits. */
 INLINE unsigned narrow_half(float p) {
     return p < 0x1p-14f ? word_of(p + 0.5f) - word_of(0.5f) : shortened(word_of(p) - (112 << 23), 13);
 }
 
-/* The logits from id `first` on. Those that aren't candidates are -inf. */
-static void load(float *restrict x, const Row *row, long first) {
-    const long n = MIN(CHUNK, row->tokens - first);
+/* The logits from id `first` on. Gives how many: whole vectors, in which those that aren't candidates are -inf. */
+static int load(float *restrict x, const Row *row, long first) {
+    const long n = MAX(MIN(CHUNK, row->tokens - first), 0), size = (n + WIDTH - 1) / WIDTH * WIDTH;
     const float *wide = row->logits;
     const unsigned short *narrow = row->logits;
     if (row->format == LOGITS_FLOAT32)
-#pragma omp simd
-        for (long j = 0; j < n; j++) x[j] = wide[first + j] + 0.f;
+        for (long j = 0; j < n; j++) x[j] = wide[first + j];
     else if (row->format == LOGITS_BFLOAT16)
         for (long j = 0; j < n; j++) x[j] = real_of((unsigned)narrow[first + j] << 16);
     else
         for (long j = 0; j < n; j++) x[j] = widen_half(narrow[first + j]);
-    for (long j = n; j < CHUNK; j++) x[j] = -INFINITY;
+    for (long j = n; j < size; j++) x[j] = -INFINITY;
     if (row->banned >= first && row->banned < first + n) x[row->banned - first] = -INFINITY;
+    return size;
 }
 
 static float logit_at(const Row *row, long id) {
     Chunk x;
-    load(x, row, id);
+    load(x, &(Row){row->logits, row->format, id + 1, row->banned}, id);
     return x[0];
 }
 
 INLINE float weight_of(float x, Weighing by) { return x < by.floor ? 0 : exp_of((x - by.top) * by.scale); }
 
 /* By keys, whose maximum vectorises where that of floats doesn't. */
-INLINE float highest(const float *x) {
+INLINE float highest(const float *x, int size) {
     unsigned key = 0;
     EACH key = MAX(key, key_of(x[j]));
     return logit_of(key);
@@ -93,7 +94,7 @@ static long argmax(const Row *row) {
     Chunk x;
     float top = -INFINITY;
     long id = 0;
-    EACH_CHUNK(row) if (highest(x) > top) top = highest(x), id = first;
+    EACH_CHUNK(row) if (highest(x, size) > top) top = highest(x, size), id = first;
     load(x, row, id);
     for (long j = 0; j < MIN(CHUNK, row->tokens - id); j++)
         if (x[j] == top) return id + j;
@@ -107,7 +108,7 @@ static Sums sums_of(const Row *row, Weighing by) {
     int count = 0;
     EACH_CHUNK(row) {
         Lanes weights = {0}, products = {0};
-        for (int at = 0; at < CHUNK; at += WIDTH)
+        for (int at = 0; at < size; at += WIDTH)
 #pragma omp simd
             for (int j = 0; j < WIDTH; j++) {
                 const float weight = weight_of(x[at + j], by);
@@ -202,7 +203,7 @@ static void list_best(Best *best, long count, const Row *row) {
     Chunk x;
     long held = 0;
     EACH_CHUNK(row) {
-        if (held == count && highest(x) <= best[count - 1].logprob) continue;
+        if (held == count && highest(x, size) <= best[count - 1].logprob) continue;
         for (long j = 0; j < MIN(CHUNK, row->tokens - first); j++) {
             if (held == count && x[j] <= best[count - 1].logprob) continue;
             long place = held < count ? held++ : count - 1;
@@ -271,7 +272,8 @@ static void sample_row(Results *out, const Row *row, const Settings *s, long wid
 
 void sample(long threads, char *out, char *logits, const Settings *settings, long rows, long width, long tokens,
             long best, long format) {
-#pragma omp parallel for schedule(dynamic) num_threads(threads) if (rows > 1 && rows * width >= 1 << 13)
+    const long share = 1 + 4096 / MAX(width, 64); /* Rows that a thread takes at a time. */
+#pragma omp parallel for schedule(dynamic, share) num_threads(threads) if (rows > share)
     for (long at = 0; at < rows; at++) {
         Settings own = settings[at];
         own.best = MIN(own.best, best);
