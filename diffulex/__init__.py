@@ -11,7 +11,7 @@ from diffulex.options import option
 from diffulex.outputs import Output, Stats
 from diffulex.params import SamplingParams
 from diffulex.sequence import Sequence
-from diffulex.strategy import Embeds, Forward, Prediction, Strategy, Wants
+from diffulex.strategy import Embeds, Forward, Hook, Prediction, Strategy, Wants
 
 if TYPE_CHECKING:
     from diffulex.api import Diffulex
@@ -21,6 +21,7 @@ __all__ = [
     "DiffulexWarning",
     "Embeds",
     "Forward",
+    "Hook",
     "Output",
     "Prediction",
     "SamplingParams",

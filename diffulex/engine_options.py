@@ -46,4 +46,5 @@ class EngineOptions(WeightOptions):
     kv_cache_dtype: Literal["auto", "int8"] = option("auto", "int8 holds K/V in 8 bits. auto is the model's dtype.")
     gpu_memory_utilization: float = option(0.9, "Share of GPU memory that the engine may fill.", low=0.01, high=1)
     enable_prefix_caching: bool = option(True, "Share the K/V of equal prefixes between requests.")
+    speculative_steps: int = option(0, "Guessed steps in each forward. They change no token. 0 is off.", low=0, high=64)
     enforce_eager: bool = option(False, "Turn CUDA graphs off.")

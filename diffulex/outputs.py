@@ -46,6 +46,8 @@ class Output:
     """What the strategy passed to `Sequence.finish`."""
     seconds: float = field(default=0.0, repr=False, compare=False)
     """The time of the steps that this request took part in."""
+    steps: int = field(default=0, repr=False)
+    """The strategy's steps. They equal `nfe`, except that under speculation one forward can serve several."""
 
     @property
     def is_finished(self) -> bool:

@@ -14,7 +14,7 @@ class SamplingParams(Checked):
 
     temperature: float = option(1.0, "0 decodes greedily.", low=0)
     max_tokens: int = option(512, "Most tokens to generate.", low=1)
-    max_nfe: int | None = option(None, "Stop after this many predicting forwards.", low=1)
+    max_nfe: int | None = option(None, "Stop after this many steps of the strategy.", low=1)
     max_repetition_run: int | None = option(None, "Stop on this many equal tokens in a row.", low=1)
     ignore_eos: bool = option(False, "Treat the EOS as an ordinary token.")
     _: KW_ONLY
@@ -22,6 +22,10 @@ class SamplingParams(Checked):
     top_k: int | None = option(None, "Draw from this many best tokens. 0 is off.", low=0)
     seed: int | None = option(None, "Seed of this request's draws. By default a fresh one.")
     stop: Sequence[str] | str | None = option((), "The text ends before the first of these strings.")
+    suffix: str | None = option(None, "Text that follows the answer, which becomes a gap of max_tokens.")
+    speculative_steps: int | None = option(
+        None, "Guessed steps in each forward. By default the engine's.", low=0, high=64
+    )
     trace: bool = option(False, "Record when and why each token was written.")
     decoding_strategy: str | type | None = option(None, "A strategy for this request, in place of the engine's.")
     decoding_options: Mapping[str, Any] | None = option(None, "Strategy options for this request.")

@@ -6,7 +6,8 @@ from typing import Any
 
 from diffulex.errors import UsageError
 
-Prompt = str | Sequence[int]
+Prompt = str | Sequence[int | str | None]
+"""Text or token ids. Among the ids, None is a hole to fill, and then text may stand between them too."""
 
 
 def encode_prompt(tokenizer: Any, prompt: Prompt, vocab_size: int) -> list[int]:
@@ -25,6 +26,36 @@ def encode_prompt(tokenizer: Any, prompt: Prompt, vocab_size: int) -> list[int]:
         if not whole or not 0 <= token < vocab_size:
             raise UsageError(f"The prompt holds {token!r}, which is not a token id from 0 to {vocab_size - 1}.")
     return list(map(int, ids))
+
+
+def encode_gapped(tokenizer: Any, prompt: Prompt, vocab_size: int) -> list[int | None]:
+    """`encode_prompt` for a prompt that may have holes. With text in it, it gets the tokenizer's special tokens."""
+    if isinstance(prompt, str | bytes) or not isinstance(prompt, Sequence) or not any(part is None for part in prompt):
+        return list(encode_prompt(tokenizer, prompt, vocab_size))
+    ids: list[int | None] = []
+    for part in prompt:
+        if isinstance(part, str):
+            ids += encode_text(tokenizer, part, add_special_tokens=False)
+        else:
+            ids += [None] if part is None else encode_prompt(tokenizer, [part], vocab_size)
+    before, after = _frame(tokenizer) if any(isinstance(part, str) for part in prompt) else ([], [])
+    return [*before, *ids, *after]
+
+
+def with_suffix(tokenizer: Any, ids: list[int | None], gap: int, suffix: str) -> list[int | None]:
+    """The prompt, a gap, and the suffix. What the tokenizer closes a text with moves to the very end."""
+    if None in ids:
+        raise UsageError("A prompt with holes takes no suffix. Put that text after the last hole.")
+    closing = _frame(tokenizer)[1]
+    end = len(ids) - len(closing) if ids[len(ids) - len(closing) :] == closing else len(ids)
+    return [*ids[:end], *[None] * gap, *encode_text(tokenizer, suffix, add_special_tokens=False), *ids[end:]]
+
+
+def _frame(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The special tokens that the tokenizer puts before a text, and after it."""
+    probe = tokenizer.backend_tokenizer.encode("a")
+    own = [index for index, sequence in enumerate(probe.sequence_ids) if sequence is not None]
+    return (probe.ids[: own[0]], probe.ids[own[-1] + 1 :]) if own else (probe.ids, [])
 
 
 def encode_text(tokenizer: Any, text: str, add_special_tokens: bool) -> list[int]:

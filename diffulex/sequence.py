@@ -1,8 +1,11 @@
 """A request's tokens, as a strategy sees them."""
 
+import bisect
+import copy
 import itertools
 import operator
 import random
+from collections import abc
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -14,18 +17,20 @@ from diffulex.strategy import Prediction
 if TYPE_CHECKING:
     from torch import Tensor
 
+How = Literal["accepted", "forced", "edited", "erased"]
+
 
 class Write(NamedTuple):
     """One entry of a trace."""
 
     step: int
-    """The request's `nfe` once the forward that led to this write had run."""
+    """The strategy's step, counted from 1."""
     offset: int
-    """Counted from the prompt's end."""
+    """Counted from the prompt's end, or in a prompt with holes the number of the hole."""
     token: int
-    """The id that was written."""
-    how: Literal["accepted", "forced", "edited"]
-    """It passed the strategy's test; it was written only to make progress; or it replaced another token."""
+    """The id that was written, or erased."""
+    how: How
+    """It passed the strategy's test; it was written only to make progress; it replaced another token; or it went."""
     confidence: float | None
     """The token's probability in that step, if the prediction held it."""
     runner_up: int | None
@@ -44,11 +49,14 @@ class Sequence:
     """The model's input embeddings of some ids. The engine that runs the request sets it."""
 
     def __init__(
-        self, prompt: list[int], params: SamplingParams, model: ModelFacts, limit: int, mask_id: int | None
+        self, prompt: Iterable[int | None], params: SamplingParams, model: ModelFacts, limit: int, mask_id: int | None
     ) -> None:
-        self.tokens = list(prompt)
+        given = list(prompt)
+        self.tokens = [mask_id or 0 if token is None else token for token in given]
         """Read it freely, but change it only through `write`."""
-        self.prompt_len = len(prompt)
+        self.holes = [position for position, token in enumerate(given) if token is None]
+        """The positions of the prompt that are to be filled. If there are any, nothing follows the prompt."""
+        self.prompt_len = self.holes[0] if self.holes else len(given)
         """The first generated position."""
         self.limit = limit
         """The output ends before this position."""
@@ -58,8 +66,8 @@ class Sequence:
         """What is known of the model."""
         self.mask_id = mask_id
         """None if the strategy uses no mask."""
-        self.stop_ids = frozenset() if params.ignore_eos else model.stop_ids
-        """The ids that end the text. There are none under `ignore_eos`."""
+        self.stop_ids = frozenset() if params.ignore_eos or self.holes else model.stop_ids
+        """The ids that end the text. There are none under `ignore_eos`, or in holes."""
         # A string, since Random takes the absolute value of an integer seed.
         self.rng = random.Random(None if params.seed is None else str(params.seed))
         """The request's own generator. Draw from it in `start` and `apply` only."""
@@ -67,12 +75,16 @@ class Sequence:
         """Tokens below this position can't be written. The engine takes it from `Strategy.settled`."""
         self.num_filled = 0
         """How many masked positions have been written."""
+        self.num_erased = 0
+        """How many of those have been erased again."""
+        self.kept: int | None = None
+        """What `keep` was given in this step."""
         self.trace: list[Write] | None = [] if params.trace else None
         """The writes so far, if the request asked for a trace."""
         self.result: Any = None
         """What `finish` was given."""
-        self._is_masked = bytearray(len(prompt))
-        self._nfe = 0
+        self._is_masked = bytearray(token is None for token in given)
+        self._step = 0
         self._prediction = Prediction()
 
     @property
@@ -86,6 +98,22 @@ class Sequence:
         if start < 0:
             start = 0
         return list(itertools.compress(range(start, end), self._is_masked[start:end]))
+
+    def writable(self, start: int, end: int) -> abc.Sequence[int]:
+        """The positions in this range that the prompt doesn't give, whether they are filled or not."""
+        if not self.holes:
+            return range(max(start, self.prompt_len), end)
+        return self.holes[bisect.bisect_left(self.holes, start) : bisect.bisect_left(self.holes, end)]
+
+    def answer(self, start: int, end: int) -> list[int]:
+        """The tokens at the writable positions in this range."""
+        return [self.tokens[position] for position in self.writable(start, end)]
+
+    def draft_answer(self, offset: int) -> list[int | None]:
+        """The answer from this offset on, with None where no token is written yet."""
+        if not self.holes:
+            return self.draft(self.prompt_len + offset)
+        return [None if self._is_masked[position] else self.tokens[position] for position in self.holes[offset:]]
 
     def is_filled(self, start: int, end: int) -> bool:
         """Whether no position in this range is still to fill."""
@@ -108,9 +136,7 @@ class Sequence:
     def write(self, position: int, token: int, *, forced: bool = False) -> bool:
         """Fill a position or edit it, and say whether that changed anything. `forced` goes into the trace."""
         token = operator.index(token)
-        if not self.settled <= position < len(self.tokens):
-            where = "past the end" if position >= len(self.tokens) else "in the prompt or in settled text"
-            raise StrategyError(f"It wrote position {position}, which is {where}.")
+        self._check_writable("wrote", position)
         if token == self.mask_id or not 0 <= token < self.model.vocab_size:
             raise StrategyError(f"It wrote {token} at position {position}, which is the mask or not a token.")
         fills = self._is_masked[position]
@@ -133,22 +159,54 @@ class Sequence:
             changed += self.write(position, prediction.token[position], forced=forced)
         return changed
 
+    def erase(self, position: int) -> bool:
+        """Mask a position again, and say whether it held a token. `Strategy.settled` must stay below it."""
+        self._check_writable("erased", position)
+        if self._is_masked[position]:
+            return False
+        if self.trace is not None:
+            self.trace.append(self._record(position, self.tokens[position], "erased"))
+        self._is_masked[position], self.tokens[position] = 1, self.mask_id or 0
+        self.num_erased += 1
+        return True
+
+    def keep(self, branch: int) -> None:
+        """In `apply`: the K/V of this branch of the forward become the request's, and the trace takes its view."""
+        self.kept = branch
+        if branch in range(len(self._prediction.branches)):
+            self._prediction = self._prediction.branches[branch]
+
     def finish(self, result: Any) -> None:
         """End a request that computes something other than text. `result`, not None, becomes the output's."""
         self.result = result
 
     def observe(self, nfe: int, prediction: Prediction) -> None:
-        """The engine's call before `apply` when tracing, so that the trace can say what the model thought."""
-        self._nfe, self._prediction = nfe, prediction
+        """The engine's call before `apply`, with the step's number, so that a trace can say what the model thought."""
+        self._step, self._prediction, self.kept = nfe, prediction, None
 
-    def _record(self, position: int, token: int, how: Literal["accepted", "forced", "edited"]) -> Write:
+    def fork(self) -> "Sequence":
+        """The engine's copy for a guess. It is not traced."""
+        other = object.__new__(type(self))
+        own = {"tokens": self.tokens[:], "_is_masked": self._is_masked[:], "rng": copy.copy(self.rng), "trace": None}
+        vars(other).update(vars(self), **own)
+        return other
+
+    def _check_writable(self, did: str, position: int) -> None:
+        if position >= len(self.tokens):
+            raise StrategyError(f"It {did} position {position}, which is past the end.")
+        if position < self.prompt_len or (self.holes and not self.writable(position, position + 1)):
+            raise StrategyError(f"It {did} position {position}, which is in the prompt.")
+        if position < self.settled:
+            raise StrategyError(f"It {did} position {position}, which is in settled text and may have been streamed.")
+
+    def _record(self, position: int, token: int, how: How) -> Write:
         prediction = self._prediction
         best = dict(prediction.top_k.get(position, ()))
         confidence = best.pop(token, None)
         if prediction.token.get(position) == token:
             confidence = prediction.confidence[position]
         runner_up = next(iter(best.items()), (None, None))
-        return Write(self._nfe, position - self.prompt_len, token, how, confidence, *runner_up)
+        return Write(self._step, len(self.writable(0, position)), token, how, confidence, *runner_up)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "embed"}

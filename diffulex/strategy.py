@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections import abc
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar, Generic, Literal, NamedTuple, TypeVar
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 from diffulex.options import Checked
 
@@ -55,6 +55,22 @@ class Embeds:
 
 
 @dataclass(frozen=True)
+class Hook:
+    """Changes a step's logits before anything is drawn from them: `function(logits, *arguments)`.
+
+    `logits` is a float32 tensor on the model's device, which the function may overwrite. It has a row for each entry of
+    the plan's `predict`, and then of each branch's. The function returns all those rows, or only the plan's, in which
+    case the branches get no prediction. It may return a pair, whose second is a tensor with a few values for each row.
+    It must be pure: all that it depends on goes into `arguments`.
+    """
+
+    function: abc.Callable[..., "Tensor | tuple[Tensor, Tensor]"]
+    """A function or a method, and not a lambda: speculation compares it with the next step's."""
+    arguments: tuple[Any, ...] = ()
+    """Plain data."""
+
+
+@dataclass(frozen=True)
 class Forward:
     """One pass of the model over the positions from `start` up to `end`, whose K/V it overwrites."""
 
@@ -76,6 +92,21 @@ class Forward:
     """In sliding layers, the positions from here on all take the window of this one."""
     wants: Wants = Wants()
     """What the prediction must hold."""
+    _: KW_ONLY
+    rows: abc.Sequence[int] | None = None
+    """Compute only these positions of the span, listed in rising order. The others keep their K/V."""
+    position_ids: abc.Sequence[int] | None = None
+    """For each position of the span, the position that RoPE takes it for."""
+    hide: abc.Mapping[int, int] | None = None
+    """For some positions, one key that they are blind to."""
+    branches: abc.Sequence["Forward"] = ()
+    """More spans for the same model call, each with its own prediction in `Prediction.branches`.
+
+    A branch sees its own rows, and around them the K/V as this forward leaves them. Its K/V are dropped unless `apply`
+    calls `Sequence.keep`. A strategy with branches must declare `Strategy.branch_rows`.
+    """
+    hook: Hook | None = None
+    """Changes the logits of this forward and its branches."""
 
 
 class Drawn(NamedTuple):
@@ -110,6 +141,14 @@ class Prediction:
     """The expected input embedding, one row for each entry of `Forward.predict`, on the model's device."""
     drawn: dict[int, Drawn] = field(default_factory=dict)
     """Filled for a request that records its log-probabilities, whatever `Wants` says."""
+    values: dict[int, list[float]] = field(default_factory=dict)
+    """What the forward's hook returned beside the logits."""
+    branches: list["Prediction"] = field(default_factory=list)
+    """The prediction of each of the forward's branches."""
+
+
+class Guessed(Prediction):
+    """An earlier prediction, as speculation hands it to a copy of the request."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,8 +164,10 @@ class Strategy(Checked, ABC, Generic[State]):
     """Refuse a model whose rows don't predict the next position."""
     needs_self_conditioning: ClassVar[bool] = False
     """Run on self-conditioned models, and only on those."""
+    fills_holes: ClassVar[bool] = False
+    """It sees what follows a gap, and so takes a `suffix` or a prompt with holes."""
     patience: ClassVar[int] = 2048
-    """A request fails after this many forwards in a row that neither fill nor settle a position."""
+    """A request fails after this many forwards in a row that neither settle a position nor fill more than ever."""
 
     @abstractmethod
     def start(self, seq: "Sequence") -> State:
@@ -151,3 +192,7 @@ class Strategy(Checked, ABC, Generic[State]):
     def extent(self, seq: "Sequence") -> int:
         """No forward of this request ends past this position."""
         return seq.limit
+
+    def branch_rows(self, seq: "Sequence") -> int:
+        """The branches of no plan of this request have more rows in all. Their pages count towards its need."""
+        return 0

@@ -2,9 +2,12 @@
 
 import functools
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from diffulex.strategy import Prediction, Wants
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Score = Literal["confidence", "margin", "entropy", "position"]
 """What `best` can rank positions by."""
@@ -41,3 +44,9 @@ def best(prediction: Prediction, positions: Iterable[int], count: int = 1, score
 def quota(size: int, steps: int, step: int) -> int:
     """How many of `size` positions step number `step` of `steps` writes. Earlier steps take the remainder."""
     return size // steps + (step < size % steps)
+
+
+def guide(logits: "Tensor", scale: float) -> "Tensor":
+    """A `Hook` for classifier-free guidance. The one branch predicts the same positions without the prompt."""
+    prompted, unprompted = logits.chunk(2)
+    return unprompted + (scale + 1) * (prompted - unprompted)

@@ -25,7 +25,7 @@ class Timestep(Canvas):
         return wants_for(self.score, distribution="filtered", top_p_first=True, filter_greedy=True)
 
     def denoise(self, seq: Sequence, block: Block, prediction: Prediction) -> None:
-        size = block.end - block.start
+        size = len(seq.writable(block.start, block.end))
         count = _schedule(size, self.steps or size)[block.steps]
         seq.accept(prediction, best(prediction, seq.masked(block.start, block.end), count, self.score), forced=True)
 

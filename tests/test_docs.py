@@ -56,7 +56,7 @@ def test_the_reference_is_current_and_complete():
         pytest.fail("docs/reference.md is out of date. Run `python docs/reference.py`.")
     gaps = [part.partition("\n")[0] for part in re.split(r"\n#+ ", text) if script["UNDOCUMENTED"] in part]
     assert gaps == [], "These lack a docstring, or have an attribute or an option that does."
-    assert "partial(seq: Sequence, block: Block) -> range | None" in text
+    assert "partial(seq: Sequence, block: Block) -> abc.Sequence[int] | None" in text
 
 
 def test_the_python_example(capsys):

@@ -3,13 +3,14 @@
 import math
 import sys
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from random import Random
 from typing import Any
 
-from diffulex import Forward, Prediction, SamplingParams, Sequence, Strategy, UsageError, Wants
+from diffulex import Forward, Hook, Prediction, SamplingParams, Sequence, Strategy, UsageError, Wants
 from diffulex.config import Config
 from diffulex.errors import warn
+from diffulex.samplers import guide
 from diffulex.strategies.autoregressive import Autoregressive
 from diffulex.strategies.templates import Canvas, MultiBlock
 
@@ -30,6 +31,7 @@ def likelihood_params(config: Config, continuation: list[int], draws: int, seed:
     elif isinstance(layout, Canvas | MultiBlock):
         scorer = MaskedLikelihood
         options |= {"draws": draws, "blocks": layout if isinstance(layout, MultiBlock) else None}
+        options["cfg_scale"] = getattr(layout, "cfg_scale", 0.0) if isinstance(layout, Canvas) else 0.0
     else:
         raise UsageError(
             f"{config.model.name} has no mask token, so it gives no log-likelihood. Use a generation task."
@@ -87,6 +89,11 @@ class MaskedLikelihood(Strategy[Estimate]):
     draws: int
     blocks: MultiBlock | None
     """Whose grid and attention to use. None is full attention, with the whole text as one block."""
+    cfg_scale: float = 0.0
+    """Guidance, under full attention: the logits are set against those of the same text with its prompt masked."""
+
+    def branch_rows(self, seq: Sequence) -> int:
+        return seq.limit if self.cfg_scale else 0
 
     def start(self, seq: Sequence) -> Estimate:
         state = Estimate(self.blocks.origin(seq) if self.blocks else 0)
@@ -104,7 +111,11 @@ class MaskedLikelihood(Strategy[Estimate]):
             block_end = self._block_end(seq, len(see))
             see += [block_end] * (block_end - len(see))
         wants, first = Wants(logprob_of=[clean[position] for position in masked]), state.stored
-        return Forward(first, end, see[first:], masked, state.start, tokens[first:], wants=wants)
+        forward = Forward(first, end, see[first:], masked, state.start, tokens[first:], wants=wants)
+        if not self.cfg_scale:
+            return forward
+        unprompted = replace(forward, tokens=[seq.mask_id or 0] * seq.prompt_len + tokens[seq.prompt_len :])
+        return replace(forward, branches=[unprompted], hook=Hook(guide, (self.cfg_scale,)))
 
     def apply(self, seq: Sequence, state: Estimate, prediction: Prediction) -> None:
         masked, state.stored = self._next(state), state.start

@@ -28,13 +28,14 @@ Disturbance = Callable[[int, Request], bool]
 
 @dataclass
 class Case:
-    prompt: list[int]
+    prompt: list[int | None]
     params: SamplingParams
     undisturbed: Request | None = None
 
     def __str__(self) -> str:
         drawing = f"temperature {self.params.temperature}" if self.params.temperature else "greedy"
-        return f"a prompt of {len(self.prompt)} tokens, max_tokens {self.params.max_tokens}, {drawing}"
+        holes = f" with {self.prompt.count(None)} holes" if None in self.prompt else ""
+        return f"a prompt of {len(self.prompt)} tokens{holes}, max_tokens {self.params.max_tokens}, {drawing}"
 
 
 def check_strategy(strategy: str | type, **options: Any) -> list[str]:
@@ -66,22 +67,24 @@ class _Trials:
         cases = self._cases()
         alone = [self._run_alone(case) for case in cases]
         yield f"{self._model}: alone"
-        longest = max(request.strategy.extent(request.seq) for request in alone)
+        decodings = [request.decoding for request in alone]
+        longest = max(each.strategy.extent(each.seq) + each.strategy.branch_rows(each.seq) for each in decodings)
         trials: dict[str, tuple[list[Case], dict[str, Any]]] = {
             "in one batch": (cases[::-1], {"enable_prefix_caching": False}),
             "with split spans": (cases, {"enable_prefix_caching": False, "page_size": 3, "max_num_batched_tokens": 7}),
             "sharing prefixes": (cases * 2, {"page_size": 2, "max_num_reqs": 3}),
             "preempted once": (
-                [cases[0]] * min(alone[0].output.nfe, 48),
+                [cases[0]] * min(alone[0].output.steps, 48),
                 {
                     "enable_prefix_caching": False,
-                    "disturb": lambda i, r: (r.output.nfe, r.output.preemptions) == (i + 1, 0),
+                    "disturb": lambda i, r: (r.output.steps, r.output.preemptions) == (i + 1, 0),
                 },
             ),
             "preempted at every step and in every rebuild": (
                 cases[:2],
                 {"page_size": 5, "max_num_batched_tokens": 3 * self._block, "disturb": _twice_a_step()},
             ),
+            "with speculation": (cases, {"page_size": 5, "speculative_steps": 3}),
             "in a pool that fits one and a half requests": (cases, {"page_size": 1, "num_pages": longest * 3 // 2}),
         }
         for name, (chosen, settings) in trials.items():
@@ -91,16 +94,19 @@ class _Trials:
     def _cases(self) -> list[Case]:
         """Prompts that end inside a block and on its edge. They share a start, and one quotes the mask and the EOS."""
         block, rng = self._block, random.Random(0)
-        text = [rng.randrange(tiny.NUM_LETTERS) for _ in range(3 * block + 3)]
-        special = list(range(tiny.NUM_LETTERS, self._config.model.vocab_size))
+        text: list[int | None] = [rng.randrange(tiny.NUM_LETTERS) for _ in range(3 * block + 3)]
+        special = list[int | None](range(tiny.NUM_LETTERS, self._config.model.vocab_size))
         greedy = SamplingParams(0, 2 * block + 3, ignore_eos=True, seed=0, trace=True)
         sampled = dataclasses.replace(greedy, temperature=0.8, seed=1)
+        gapped = [*text[:2], None, *text[: 2 * block], *[None] * (block + 1), *text[:3]]
+        fills_holes = self._config.strategy().fills_holes
         return [
             Case(text[: block + 3], dataclasses.replace(greedy, max_tokens=5 * block)),  # enough to fill a window
             Case(text[: 2 * block], sampled),
             Case(text[:1], dataclasses.replace(greedy, max_tokens=block, ignore_eos=False)),
             Case(text[: block + 2] + text[::-1][:block] + special, dataclasses.replace(sampled, ignore_eos=False)),
             Case(text, dataclasses.replace(greedy, max_tokens=1)),
+            *([Case(gapped, dataclasses.replace(greedy, max_tokens=gapped.count(None)))] if fills_holes else []),
         ]
 
     def _run(self, trial: str, cases: list[Case], disturb: Disturbance | None = None, **settings: Any) -> list[Request]:
@@ -110,7 +116,7 @@ class _Trials:
         for case in cases:
             job = intake(case.prompt, case.params)
             job.strategy = Witness(
-                inner=job.strategy, expected=case.undisturbed.state.steps if case.undisturbed else None
+                inner=job.strategy, expected=case.undisturbed.decoding.state.steps if case.undisturbed else None
             )
             engine.add(job)
         requests = list(engine.requests.values())
@@ -129,20 +135,20 @@ class _Trials:
             self._fail(trial, case, request, output.error)
         if case.undisturbed is not None:
             expected = case.undisturbed.output
-            if (output.token_ids, output.nfe) != (expected.token_ids, expected.nfe):
+            if (output.token_ids, output.steps) != (expected.token_ids, expected.steps):
                 self._fail(trial, case, request, f"It ended with {output}, and undisturbed with {expected}.")
 
     def _run_alone(self, case: Case) -> Request:
         case.undisturbed = request = self._run("alone", [case], enable_prefix_caching=False)[0]
         if case.params.ignore_eos and len(request.output.token_ids) != case.params.max_tokens:
             self._fail("alone", case, request, f"It stopped after {len(request.output.token_ids)} tokens.")
-        overhang = request.strategy.extent(request.seq) - request.seq.limit
-        if overhang > request.state.widest_growth:
+        overhang = request.decoding.strategy.extent(request.decoding.seq) - request.decoding.seq.limit
+        if overhang > request.decoding.state.widest_growth:
             self._fail("alone", case, request, f"Its extent lies {overhang} past the limit, which is over a block.")
         return request
 
     def _fail(self, trial: str, case: Case, request: Request, what: str) -> None:
-        where = "At the start" if request.state is None else f"At step {request.state.current}"
+        where = "At the start" if request.decoding.state is None else f"At step {request.decoding.state.current}"
         after = f", after {request.output.preemptions} preemptions" if request.output.preemptions else ""
         raise CheckFailed(f"{where}{after} ({self._model}, {trial}; {case}): {what}")
 
@@ -152,7 +158,7 @@ def _twice_a_step() -> Disturbance:
     counts: dict[tuple[int, int], int] = {}
 
     def disturb(index: int, request: Request) -> bool:
-        key = index, request.output.nfe
+        key = index, request.output.steps
         counts[key] = counts.get(key, 0) + 1
         return counts[key] <= 2
 

@@ -2,75 +2,164 @@
 
 import math
 import numbers
-import operator
 from array import array
 from collections import abc
+from typing import Any
 
 from torch import Tensor
 
+from diffulex.engine.intake import Job
 from diffulex.errors import StrategyError
 from diffulex.sequence import Sequence
-from diffulex.strategy import Forward, Wants
+from diffulex.strategy import Embeds, Forward, Hook, Wants
+
+Rows = tuple["array[int]", "array[int]"]
+"""A span's input ids and key bounds."""
+
+_WHOLE = (int, numbers.Integral)
+_LISTS = (list, range, abc.Sequence)
 
 
-def checked_span(
-    forward: Forward, seq: Sequence, *, extent: int, computed: int, final: int, shift: int
-) -> tuple["array[int]", "array[int]"]:
-    """The span's input ids and key bounds. The request has K/V below `computed`, and for good below `final`."""
-    start, end = operator.index(forward.start), operator.index(forward.end)
+def checked_plan(forward: Forward, seq: Sequence, job: Job, computed: int, final: int, shift: int) -> list[Rows]:
+    """For the plan and then for each branch. The request has K/V below `computed`, and for good below `final`."""
+    _expect("plan", forward, Forward, "a Forward")
+    found = [_checked_span(forward, seq, job.extent, computed, final, shift)]
+    if forward.hook is not None:
+        _expect("hook", forward.hook, Hook, "a Hook")
+        _expect("hook.function", forward.hook.function, abc.Callable, "a function")
+        _expect("hook.arguments", forward.hook.arguments, tuple, "a tuple")
+    _expect("branches", forward.branches, _LISTS, "a list of Forwards")
+    rows = 0
+    for index, branch in enumerate(forward.branches):
+        _expect(f"branches[{index}]", branch, Forward, "a Forward")
+        if branch.branches or branch.hook is not None or branch.final:
+            raise StrategyError(
+                f"Its branch {index} has `branches`, a `hook` or `final`, which only the plan may have."
+            )
+        try:
+            found.append(_checked_span(branch, seq, job.extent, max(computed, forward.end), 0, shift))
+        except StrategyError as error:
+            raise StrategyError(f"In branch {index}, which reads only its own rows and its parent's: {error}") from None
+        rows += branch.end - branch.start if branch.rows is None else len(branch.rows)
+    if rows > job.branch_rows:
+        raise StrategyError(f"Its branches have {rows} rows, but its `branch_rows` promised at most {job.branch_rows}.")
+    return found
+
+
+def _checked_span(forward: Forward, seq: Sequence, extent: int, computed: int, final: int, shift: int) -> Rows:
+    start, end = forward.start, forward.end
+    for name in ("start", "end", "final"):
+        _expect(name, getattr(forward, name), _WHOLE, "a whole number")
     if not 0 <= start < end <= extent:
         raise StrategyError(f"Its span {start}..{end} is empty, or not within its extent 0..{extent}.")
     if start > computed:
         raise StrategyError(f"Its span starts at {start}, but positions from {computed} on have no K/V.")
-    ids = array("q", seq.tokens[start:end] if forward.tokens is None else forward.tokens)
-    see = array("q", [forward.see]) * (end - start) if isinstance(forward.see, int) else array("q", forward.see)
+    ids = _array("tokens", seq.tokens[start:end] if forward.tokens is None else forward.tokens)
+    one_bound = isinstance(forward.see, _WHOLE)
+    see = _array("see", [forward.see]) * (end - start) if one_bound else _array("see", forward.see)
     if not len(ids) == len(see) == end - start:
         raise StrategyError(f"Its span {start}..{end} has {len(ids)} tokens and {len(see)} entries in `see`.")
     if forward.tokens is not None:
         _within("tokens", ids, 0, seq.model.vocab_size)
-    _within("see", {forward.see} if isinstance(forward.see, int) else {*forward.see}, 1, max(end, computed) + 1)
-    _within("predict", _listed("predict", forward.predict), shift, end + shift)
-    if operator.index(forward.final) > final:
+    _within("see", see[:1] if one_bound else {*see}, 1, max(end, computed) + 1)
+    # A gap at the very start has no row before it, and is read from its own.
+    _within("predict", _listed("predict", forward.predict), min(shift, seq.prompt_len), end + shift)
+    if forward.final > final:
         if start > final or forward.final > end:
             raise StrategyError(f"It calls {final}..{forward.final} final, but computes only {start}..{end}.")
         if max(see[final - start : forward.final - start]) > forward.final:
             raise StrategyError(f"It calls the positions below {forward.final} final, but they see later ones.")
-    changeable = max(start, final, forward.final)
+    changeable = range(max(start, final, forward.final), end)
     if forward.anchor is not None:
-        _within("anchor", [forward.anchor], changeable, end + 1)
+        _within("anchor", [forward.anchor], changeable.start, end + 1)
     if forward.embeds is not None:
-        positions, vectors = forward.embeds.positions, forward.embeds.vectors
-        _within("embeds.positions", positions, changeable, end)
-        if not isinstance(vectors, Tensor):
-            raise StrategyError(f"Its `embeds.vectors` must be a tensor, not {type(vectors).__name__}.")
-        if tuple(vectors.shape) != (len(positions), seq.model.hidden_size):
-            raise StrategyError(f"It has {len(positions)} soft positions, but vectors of shape {tuple(vectors.shape)}.")
+        _check_embeds(forward.embeds, changeable, seq)
+    if forward.rows is not None:
+        _check_rows(forward, computed, final)
+    if forward.position_ids is not None or forward.hide is not None:
+        _check_unusual(forward, see, changeable)
     _check_wants(forward.wants, len(forward.predict), seq)
     return ids, see
 
 
+def _check_embeds(embeds: Embeds, changeable: range, seq: Sequence) -> None:
+    _expect("embeds", embeds, Embeds, "an Embeds")
+    _within("embeds.positions", _listed("embeds.positions", embeds.positions), changeable.start, changeable.stop)
+    _expect("embeds.vectors", embeds.vectors, Tensor, "a tensor")
+    if (shape := tuple(embeds.vectors.shape)) != (len(embeds.positions), seq.model.hidden_size):
+        raise StrategyError(f"It has {len(embeds.positions)} soft positions, but vectors of shape {shape}.")
+
+
+def _check_rows(forward: Forward, computed: int, final: int) -> None:
+    rows = list(_listed("rows", forward.rows))
+    _within("rows", rows, forward.start, forward.end)
+    if not rows or rows != sorted(set(rows)):
+        raise StrategyError("Its `rows` must list at least one position, in rising order and each once.")
+    if left_out := {*range(computed, forward.end), *range(final, forward.final)}.difference(rows):
+        raise StrategyError(f"Its `rows` leave out position {min(left_out)}, which has no K/V yet or is to be final.")
+
+
+def _check_unusual(forward: Forward, see: "array[int]", changeable: range) -> None:
+    """Final rows are shared by their tokens and what they see, so they can have neither."""
+    start = forward.start
+    if forward.position_ids is not None:
+        ids = _array("position_ids", forward.position_ids)
+        if len(ids) != len(see):
+            raise StrategyError(f"Its span {start}..{forward.end} has {len(ids)} entries in `position_ids`.")
+        _within("position_ids", ids, 0, 2**24)
+        if any(ids[row - start] != row for row in range(start, min(changeable.start, forward.end))):
+            raise StrategyError(
+                f"Its `position_ids` must equal the positions below {changeable.start}, which are final."
+            )
+    if forward.hide is not None:
+        _expect("hide", forward.hide, abc.Mapping, "a mapping from a row's position to the key that it is blind to")
+        _within("hide", forward.hide, changeable.start, changeable.stop)
+        for row, key in forward.hide.items():
+            if see[row - start] == 1:
+                raise StrategyError(f"Its `hide` leaves position {row} nothing to see.")
+            _within(f"hide[{row}]", [key], 0, see[row - start])
+
+
 def _check_wants(wants: Wants, count: int, seq: Sequence) -> None:
+    _expect("wants", wants, Wants, "a Wants")
     if wants.distribution not in ("untempered", "tempered", "filtered"):
         raise StrategyError(f"It wants the unknown distribution {wants.distribution!r}.")
-    if wants.temperature is not None and not 0 <= wants.temperature < math.inf:
-        raise StrategyError(f"It wants the temperature {wants.temperature}.")
-    if not 0 <= operator.index(wants.top_k) <= seq.model.num_tokens:
-        raise StrategyError(f"It wants the top {wants.top_k} of {seq.model.num_tokens} tokens.")
+    if wants.temperature is not None and not (
+        isinstance(wants.temperature, numbers.Real) and 0 <= float(wants.temperature) < math.inf
+    ):
+        raise StrategyError(f"It wants the temperature {wants.temperature!r}.")
+    if not (isinstance(wants.top_k, _WHOLE) and 0 <= wants.top_k <= seq.model.num_tokens):
+        raise StrategyError(f"It wants the top {wants.top_k!r} of {seq.model.num_tokens} tokens.")
     if wants.logprob_of is not None:
-        if len(wants.logprob_of) != count:
+        if len(_listed("logprob_of", wants.logprob_of)) != count:
             raise StrategyError(f"It wants {len(wants.logprob_of)} log-probabilities for {count} positions.")
-        _within("logprob_of", _listed("logprob_of", wants.logprob_of), 0, seq.model.vocab_size)
+        _within("logprob_of", wants.logprob_of, 0, seq.model.vocab_size)
 
 
-def _listed(name: str, values: abc.Sequence[int]) -> abc.Sequence[int]:
-    if not isinstance(values, list | range | abc.Sequence):
-        raise StrategyError(f"Its `{name}` must be a list, a tuple or a range, not {type(values).__name__}.")
+def _expect(name: str, value: object, kind: Any, allowed: str) -> None:
+    if not isinstance(value, kind):
+        raise StrategyError(f"Its `{name}` must be {allowed}, not {type(value).__name__}.")
+
+
+def _listed(name: str, values: Any) -> abc.Sequence[int]:
+    _expect(name, values, _LISTS, "a list, a tuple or a range")
     return values
 
 
+def _array(name: str, values: Any) -> "array[int]":
+    try:
+        return array("q", values)
+    except (TypeError, OverflowError):
+        raise StrategyError(f"Its `{name}` must be a list of whole numbers, one for each position.") from None
+
+
 def _within(name: str, values: abc.Iterable[int], low: int, end: int) -> None:
-    ordered = sorted(values)  # they usually are, which makes this cheaper than min and max
-    if not isinstance(sum(ordered), (int, numbers.Integral)):
+    try:
+        ordered = sorted(values)  # they usually are, which makes this cheaper than min and max
+        is_whole = isinstance(sum(ordered), _WHOLE)
+    except TypeError:
+        is_whole = False
+    if not is_whole:
         raise StrategyError(f"Its `{name}` holds something other than whole numbers.")
     if ordered and (ordered[0] < low or ordered[-1] >= end):
         raise StrategyError(f"Its `{name}` runs from {ordered[0]} to {ordered[-1]}, outside {low}..{end - 1}.")

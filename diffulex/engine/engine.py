@@ -5,21 +5,22 @@ import functools
 import time
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 
 from diffulex import registry
 from diffulex.config import Config
 from diffulex.engine.fit import gib
-from diffulex.engine.flatten import flatten
+from diffulex.engine.flatten import flatten, slots_of
 from diffulex.engine.intake import Job
 from diffulex.engine.memory import allocate_pool
+from diffulex.engine.predicting import predict
 from diffulex.engine.request import Piece, Request
 from diffulex.engine.runner import Runner
 from diffulex.engine.scheduler import Scheduler
 from diffulex.kernels.pool import page_bytes
 from diffulex.outputs import Output, Stats
 from diffulex.sampling import Sampler
-from diffulex.strategy import Prediction
 
 
 class Backend(Protocol):
@@ -76,8 +77,10 @@ class Engine:
         began = time.perf_counter()
         pieces = self.scheduler.schedule()
         is_prefill = any(piece.request.output.nfe == 0 for piece in pieces)
-        for piece, prediction in zip(pieces, self._run(pieces), strict=True):
-            self._apply(piece, prediction)
+        if pieces:
+            self._run(pieces)
+        for piece in pieces:
+            self._apply(piece)
         seconds = time.perf_counter() - began
         for piece in pieces:
             piece.request.output.seconds += seconds
@@ -123,21 +126,22 @@ class Engine:
             f"{gib(weights / options.tensor_parallel_size)} for weights and up to {gib(pool)} for K/V{ranks}"
         )
 
-    def _run(self, pieces: list[Piece]) -> list[Prediction]:
-        if not pieces:
-            return []
-        batch = flatten(pieces, self.config.options.page_size, self.num_pages, self.sampler.shift, self.runner)
+    def _run(self, pieces: list[Piece]) -> None:
+        steps = {step: piece.request for piece in pieces for step in (piece.step, *piece.guesses)}
+        spans = {span: request.pages for step, request in steps.items() for span in step.spans}
+        batch = flatten(spans, self.config.options.page_size, self.num_pages, self.sampler.shift, self.runner)
         hidden = self.runner.forward(batch)
         self._totals.steps += 1
-        predicts = [piece.is_last and len(piece.forward.predict) > 0 for piece in pieces]
-        draws = [piece.request.draw(piece.forward) for piece, wanted in zip(pieces, predicts, strict=True) if wanted]
-        predictions = iter(self.sampler.predict(self.runner, hidden, draws))
-        return [next(predictions) if wanted else Prediction() for wanted in predicts]
+        predict(self.sampler, self.runner, hidden, list(steps))
 
-    def _apply(self, piece: Piece, prediction: Prediction) -> None:
+    def _apply(self, piece: Piece) -> None:
         request = piece.request
-        request.advance(piece, prediction)
-        self.scheduler.publish(request)
+        if kept := request.advance(piece):
+            # Later spans overwrite earlier ones.
+            source = {row: slot for span in kept for row, slot in zip(span.stored, span.slots.tolist(), strict=True)}
+            own = slots_of(np.array(request.pages, np.int64), self.config.options.page_size)
+            self.runner.copy_slots(torch.tensor([list(source.values()), own[list(source)].tolist()], dtype=torch.int64))
+        self.scheduler.conclude(request)
         if request.output.is_finished:
             self.scheduler.retire(request)
 

@@ -1,57 +1,101 @@
-"""Lays the pieces of a step side by side as one batch."""
+"""Lays the spans of a model call side by side as one batch."""
 
 from array import array
 
 import numpy as np
 import torch
 
-from diffulex.engine.request import Piece
 from diffulex.engine.runner import Runner
-from diffulex.kernels.batch import Batch
+from diffulex.engine.span import Span
+from diffulex.kernels.batch import Batch, Indices
 
 
-def flatten(pieces: list[Piece], page_size: int, scratch_page: int, shift: int, runner: Runner) -> Batch:
-    ids, see, predicted, spans = array("q"), array("q"), list[int](), []
-    tables, padding = array("q"), array("q", [scratch_page]) * max(len(piece.request.pages) for piece in pieces)
-    for piece in pieces:
-        request, forward = piece.request, piece.forward
-        row_of_zero = len(ids) - piece.start
-        ids += request.ids[piece.start : piece.end]
-        see += request.see[piece.start : piece.end]
-        tables += request.pages
-        tables += padding[len(request.pages) :]
-        predict = forward.predict if piece.is_last else ()
-        predicted += predict
-        anchor = piece.end if forward.anchor is None else forward.anchor
-        spans.append((piece.size, len(predict), row_of_zero, piece.store_from, anchor))
-    sizes, counts, rows_of_zero, store_from, anchors = np.array(spans, np.int64).T
-    page_table = np.frombuffer(tables, np.int64).reshape(len(pieces), -1)
-    owner = np.repeat(np.arange(len(pieces)), sizes)
-    positions = np.arange(len(ids)) - rows_of_zero[owner]
-    pages = np.where(positions < store_from[owner], scratch_page, page_table[owner, positions // page_size])
+def flatten(spans: dict[Span, "array[int]"], page_size: int, scratch_page: int, shift: int, runner: Runner) -> Batch:
+    """Each span comes with its request's pages, and after its parent."""
+    ids, see, places = array("q"), array("q"), array("q")
+    predicted, unstored, sizes = list[int](), list[int](), list[tuple[int, int, int, int, int]]()
+    tables, padding = array("q"), array("q", [scratch_page]) * max(map(len, spans.values()))
+    for span, pages in spans.items():
+        rows, inputs, first = span.rows, span.inputs, len(ids)
+        if isinstance(rows, range):
+            ids += inputs.ids[rows.start : rows.stop]
+            see += inputs.see[rows.start : rows.stop]
+            unstored += range(first, len(ids) - len(span.stored))
+            predicted += span.predict
+            offset = first - rows.start - shift
+        else:
+            ids.extend(inputs.ids[row] for row in rows)
+            see.extend(inputs.see[row] for row in rows)
+            index = {row: first + count for count, row in enumerate(rows)}
+            unstored += [index[row] for row in index.keys() - span.stored]
+            predicted += [index[max(0, position - shift)] for position in span.predict]
+            offset = 0
+        places.extend(rows)
+        tables += pages
+        tables += padding[len(pages) :]
+        anchor = span.forward.end if span.forward.anchor is None else span.forward.anchor
+        sizes.append((first, len(rows), len(span.predict), offset, anchor))
+    firsts, lengths, counts, offsets, anchors = np.array(sizes, np.int64).T
+    owner, positions = np.repeat(np.arange(len(spans)), lengths), np.frombuffer(places, np.int64)
+    table, scratch_slot = np.frombuffer(tables, np.int64).reshape(len(spans), -1), scratch_page * page_size
+    if any(span.parent is not None for span in spans):
+        table, page_size = _table_of_slots(list(spans), table, page_size), 1
+    slots = table[owner, positions // page_size] * page_size + positions % page_size
+    slots[unstored] = scratch_slot
     key_bounds = np.frombuffer(see, np.int64)
+    wanted = np.array(predicted, np.int64) + np.repeat(offsets, counts)
     batch = Batch(
         ids=torch.from_numpy(np.frombuffer(ids, np.int64)),
         positions=torch.from_numpy(positions),
-        slots=torch.from_numpy(pages * page_size + positions % page_size),
+        slots=torch.from_numpy(slots),
         see=torch.from_numpy(key_bounds),
         anchors=torch.from_numpy(np.minimum(positions, anchors[owner])),
-        starts=torch.from_numpy(np.concatenate(([0], sizes.cumsum()))),
-        page_table=torch.from_numpy(page_table),
-        rows=torch.from_numpy(np.array(predicted, np.int64) + np.repeat(rows_of_zero - shift, counts)),
+        starts=torch.from_numpy(np.append(firsts, len(ids))),
+        page_table=torch.from_numpy(table),
+        rows=torch.from_numpy(np.maximum(wanted, np.repeat(firsts, counts))),  # position 0 has no row before it
         page_size=page_size,
         max_keys=int(key_bounds.max()),
     )
-    _add_soft_inputs(batch, pieces, rows_of_zero.tolist(), runner)
+    _add_unusual_rows(batch, list(spans), firsts.tolist())
+    _add_soft_inputs(batch, list(spans), firsts.tolist(), runner)
     return batch
 
 
-def _add_soft_inputs(batch: Batch, pieces: list[Piece], rows_of_zero: list[int], runner: Runner) -> None:
+def slots_of(pages: Indices, page_size: int) -> Indices:
+    """The slots of these pages, in order along the last axis."""
+    return (pages[..., None] * page_size + np.arange(page_size)).reshape(*pages.shape[:-1], -1)
+
+
+def _table_of_slots(spans: list[Span], pages: Indices, page_size: int) -> Indices:
+    table, index = slots_of(pages, page_size), {span: count for count, span in enumerate(spans)}
+    for span, own in zip(spans, table, strict=True):
+        if span.parent is not None:
+            own[:] = table[index[span.parent]]
+            own[np.asarray(span.stored, np.int64)] = span.slots
+    return table
+
+
+def _add_unusual_rows(batch: Batch, spans: list[Span], firsts: list[int]) -> None:
+    found = [
+        (first + count, *span.inputs.unusual[row])
+        for span, first in zip(spans, firsts, strict=True)
+        if span.inputs.unusual
+        for count, row in enumerate(span.rows)
+        if row in span.inputs.unusual
+    ]
+    if found:
+        rows, position_ids, hidden = torch.tensor(found).T
+        batch.positions = batch.positions.index_put((rows,), position_ids)
+        if (hidden >= 0).any():
+            batch.hidden = torch.full_like(batch.ids, -1).index_put_((rows,), hidden)
+
+
+def _add_soft_inputs(batch: Batch, spans: list[Span], firsts: list[int], runner: Runner) -> None:
     rows, vectors = [], []
-    for piece, row_of_zero in zip(pieces, rows_of_zero, strict=True):
-        if (embeds := piece.forward.embeds) is not None:
-            inside = [i for i, position in enumerate(embeds.positions) if piece.start <= position < piece.end]
-            rows += [row_of_zero + embeds.positions[i] for i in inside]
+    for span, first in zip(spans, firsts, strict=True):
+        if (embeds := span.forward.embeds) is not None:
+            inside = [i for i, position in enumerate(embeds.positions) if position in span.rows]
+            rows += [first + span.rows.index(embeds.positions[i]) for i in inside]
             chosen = embeds.vectors if len(inside) == len(embeds.positions) else embeds.vectors[inside]
             vectors.append(chosen.to(runner.device, runner.dtype))
     if rows:

@@ -6,12 +6,13 @@ import operator
 from dataclasses import dataclass
 from typing import Any
 
+from diffulex import registry
 from diffulex.config import Config
 from diffulex.engine_options import MAX_BLOCK_SIZE
 from diffulex.errors import StrategyError, UsageError
 from diffulex.outputs import Output
 from diffulex.params import SamplingParams
-from diffulex.prompts import Prompt, encode_prompt
+from diffulex.prompts import Prompt, encode_gapped, with_suffix
 from diffulex.sequence import Sequence
 from diffulex.strategy import Strategy
 
@@ -31,11 +32,16 @@ class Job:
     """Its caller reads the output before it ends."""
     extent: int = 0
     """No forward ends past this position."""
+    branch_rows: int = 0
+    """No plan's branches have more rows."""
+    speculative_steps: int = 0
     error: str | None = None
     """Why the request fails at once, if its strategy couldn't give an extent."""
 
     def new_output(self) -> Output:
-        return Output(self.id, self.seq.prompt_len, max_tokens=self.seq.params.max_tokens, trace=self.seq.trace)
+        seq, holes = self.seq, len(self.seq.holes)
+        given = seq.limit - holes if holes else seq.prompt_len
+        return Output(self.id, given, max_tokens=holes or seq.params.max_tokens, trace=seq.trace)
 
     def blame(self, error: Exception) -> str:
         """The request's error, for an exception from its strategy."""
@@ -58,16 +64,23 @@ class Intake:
             raise UsageError(f"Expected SamplingParams, not {type(params).__name__}.")
         model, max_len = self._config.model, self._config.max_model_len
         strategy = self._strategy(params)
-        ids = encode_prompt(self._tokenizer, prompt, model.vocab_size)
-        if len(ids) >= max_len:
+        ids = encode_gapped(self._tokenizer, prompt, model.vocab_size)
+        if params.suffix is not None:
+            ids = with_suffix(self._tokenizer, ids, min(params.max_tokens, max_len), params.suffix)
+        if None in ids:
+            self._check_holes(strategy, limit := len(ids))
+        elif len(ids) >= max_len:
             raise UsageError(
                 f"The prompt is too long: its {len(ids)} tokens leave no room within max_model_len {max_len}."
             )
-        limit = min(len(ids) + params.max_tokens, max_len)
+        else:
+            limit = min(len(ids) + params.max_tokens, max_len)
         seq = Sequence(ids, params, model, limit, model.mask_token_id if strategy.needs_mask else None)
         job = Job(next(self._ids), seq, strategy, type(strategy).__name__, watched)
+        guesses = params.speculative_steps
+        job.speculative_steps = self._config.options.speculative_steps if guesses is None else guesses
         try:
-            job.extent = operator.index(strategy.extent(seq))
+            job.extent, job.branch_rows = map(operator.index, (strategy.extent(seq), strategy.branch_rows(seq)))
         except UsageError:
             raise  # the strategy refuses this request
         except Exception as error:
@@ -75,14 +88,29 @@ class Intake:
         self._check_fit(job)
         return job
 
+    def _check_holes(self, strategy: Strategy[Any], length: int) -> None:
+        if not strategy.fills_holes:
+            able = [name for name in registry.strategy_names() if registry.find_strategy(name).fills_holes]
+            raise UsageError(
+                f"The strategy {type(strategy).__name__} can't see what follows a gap, so it takes no suffix and no "
+                f"holes. These can, on a model with full attention: {', '.join(able)}."
+            )
+        if length > self._config.max_model_len:
+            raise UsageError(
+                f"The prompt is too long: with its gaps it has {length} positions, over max_model_len "
+                f"{self._config.max_model_len}."
+            )
+
     def _check_fit(self, job: Job) -> None:
         if job.extent > self._config.max_model_len + MAX_BLOCK_SIZE:
             raise UsageError(f"The last block would end at {job.extent}, over {MAX_BLOCK_SIZE} past max_model_len.")
-        pages, seq = -(-job.extent // self._config.options.page_size), job.seq
+        page_size, seq = self._config.options.page_size, job.seq
+        pages = -(-job.extent // page_size) + -(-job.branch_rows // page_size)
         if pages > self._num_pages:
             raise UsageError(
                 f"The request can never fit: {seq.prompt_len} prompt tokens and up to {seq.limit - seq.prompt_len} new "
-                f"ones need {pages} K/V pages, and the pool has {self._num_pages}. Lower max_tokens or raise num_pages."
+                f"ones{', with their branches,' * bool(job.branch_rows)} need {pages} K/V pages, and the pool has "
+                f"{self._num_pages}. Lower max_tokens or raise num_pages."
             )
 
     def _strategy(self, params: SamplingParams) -> Strategy[Any]:

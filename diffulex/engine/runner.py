@@ -97,6 +97,12 @@ class Runner:
             hidden = None if self._graphs is None else self._graphs.run(batch)
             return self._forward(batch.to(self.device)) if hidden is None else hidden
 
+    def copy_slots(self, pairs: Tensor) -> None:
+        """In every layer, copy the K/V from the slots of the first row to those of the second."""
+        assert self.pool is not None, "allocate() comes first"
+        with self._running():
+            self.pool.copy(*self.upload(pairs))
+
     def logits(self, hidden: Tensor) -> Tensor:
         with self._running():
             return self.model.logits(hidden)

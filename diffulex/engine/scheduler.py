@@ -1,8 +1,13 @@
 """Chooses what each step computes, and who holds which pages."""
 
+import itertools
 from collections import OrderedDict, deque
 from collections.abc import Iterator
 
+import numpy as np
+
+from diffulex.engine.decoding import Step
+from diffulex.engine.flatten import slots_of
 from diffulex.engine.pages import PagePool
 from diffulex.engine.request import Piece, Request
 from diffulex.engine_options import EngineOptions
@@ -37,30 +42,34 @@ class Scheduler:
         budget = self._options.max_num_batched_tokens
         under_way: set[bytes] = set()  # the keys of pages that other requests are computing
         for request in self._turns():
-            if (forward := self._plan(request)) is None:
+            if self._plan(request) is None:
                 continue
             unpublished = request.prefix.keys[request.published :]
             if unpublished and unpublished[0] in under_way and self._can_share(request):
                 continue  # sharing those pages next step is cheaper than computing them twice
-            piece = request.piece(forward, budget)
-            if piece.size > budget and pieces:
+            piece = request.piece(budget)
+            if piece.step.size > budget and pieces:
                 self._round.appendleft(request)  # it opens the next step, where a piece of any size may run
                 break
-            missing = self._missing_pages(request, forward)
-            if missing > self.pool.available:
+            if (missing := self._missing_pages(request, [piece.step])) > self.pool.available:
                 self._make_room(request, missing)
                 pieces = [kept for kept in pieces if kept.request in self.running]
             if request in self.running:
-                request.pages.extend(self.pool.take() for _ in range(missing))
+                if missing:
+                    self._take_pages(request, [piece.step])
                 pieces.append(piece)
-                budget -= piece.size
+                budget -= piece.step.size
                 under_way.update(unpublished)
+        for piece in pieces:
+            if piece.request.speculative_steps and not self._round:
+                budget = self._add_guesses(piece, budget)
         return pieces
 
-    def publish(self, request: Request) -> None:
-        """Offer the pages that have just become final to the prefix cache."""
+    def conclude(self, request: Request) -> None:
+        """After a model call: take back what was lent, and offer the pages that became final to the prefix cache."""
+        self._take_back(request)
         keys, page_size = request.prefix.keys, self._options.page_size
-        while (index := request.published) < len(keys) and (index + 1) * page_size <= request.final:
+        while (index := request.published) < len(keys) and (index + 1) * page_size <= request.decoding.final:
             self.pool.publish(request.pages[index], keys[index])
             request.published += 1
 
@@ -102,10 +111,10 @@ class Scheduler:
         """Start the next waiting request, if that takes no page from a running one."""
         while self.waiting and self._newcomers and len(self.running) < self._options.max_num_reqs:
             request = next(iter(self.waiting))
-            if (forward := self._plan(request)) is None:
+            if self._plan(request) is None:
                 continue
             # Leave each running request a page to grow into, or the newcomer would be preempted at once.
-            if self._missing_pages(request, forward) + len(self.running) > self.pool.available:
+            if self._missing_pages(request, [request.decoding.step()]) + len(self.running) > self.pool.available:
                 self._release(request)
                 return None
             del self.waiting[request]
@@ -116,25 +125,63 @@ class Scheduler:
 
     def _plan(self, request: Request) -> Forward | None:
         """The request's forward, with as much of it as possible taken from the prefix cache."""
-        forward = request.plan()
+        self._take_back(request)  # if the last model call was interrupted
+        forward, decoding = request.plan(), request.decoding
         if forward is None:
             self.retire(request)
-        elif self._options.enable_prefix_caching and forward.final > request.final:
-            request.prefix.extend(request.ids, request.see, forward.final)
+        elif self._options.enable_prefix_caching and forward.final > len(request.prefix.keys) * self._options.page_size:
+            request.prefix.extend(decoding.inputs.ids, decoding.inputs.see, forward.final)
+        if forward is not None and forward.final > decoding.final:
             shareable = min(len(request.prefix.keys), forward.final // self._options.page_size)
             while self._can_share(request) and len(request.pages) < shareable:
                 if (page := self.pool.share(request.prefix.keys[len(request.pages)])) is None:
                     break
                 request.pages.append(page)
                 request.published = len(request.pages)
-                request.computed = request.final = len(request.pages) * self._options.page_size
+                decoding.computed = decoding.final = len(request.pages) * self._options.page_size
         return forward
+
+    def _add_guesses(self, piece: Piece, budget: int) -> int:
+        """As many as the rows and the pages that are left allow. Gives the rest of the budget."""
+        request = piece.request
+        for guess in itertools.islice(request.guesses(piece), request.speculative_steps):
+            if (
+                guess.size > budget
+                or self._missing_pages(request, [piece.step, *piece.guesses, guess]) > self.pool.available
+            ):
+                break
+            piece.guesses.append(guess)
+            budget -= guess.size
+        self._take_pages(request, [piece.step, *piece.guesses])
+        return budget
 
     def _can_share(self, request: Request) -> bool:
         return request.published == len(request.pages)
 
-    def _missing_pages(self, request: Request, forward: Forward) -> int:
-        return -(-forward.end // self._options.page_size) - len(request.pages)
+    def _needs(self, request: Request, steps: list[Step]) -> tuple[int, int]:
+        """The pages that these steps lack: the request's own, up to where they reach, and those for private K/V."""
+        end = private = 0
+        for step in steps:
+            for span in step.spans:
+                end = max(end, span.forward.end)
+                private += 0 if span.parent is None else len(span.stored)
+        page_size = self._options.page_size
+        return max(0, -(-end // page_size) - len(request.pages)), -(-private // page_size) - len(request.lent)
+
+    def _missing_pages(self, request: Request, steps: list[Step]) -> int:
+        return sum(self._needs(request, steps))
+
+    def _take_pages(self, request: Request, steps: list[Step]) -> None:
+        for pages, count in zip((request.pages, request.lent), self._needs(request, steps), strict=True):
+            pages.extend(self.pool.take() for _ in range(count))
+        slots = slots_of(np.array(request.lent, np.int64), self._options.page_size)
+        for span in (span for step in steps for span in step.spans if span.parent is not None):
+            span.slots, slots = slots[: len(span.stored)], slots[len(span.stored) :]
+
+    def _take_back(self, request: Request) -> None:
+        if request.lent:
+            self.pool.release(request.lent)
+            del request.lent[:]
 
     def _make_room(self, request: Request, missing: int) -> None:
         """Preempt the newest requests until there are enough pages, or until that reaches this request."""
@@ -143,6 +190,7 @@ class Scheduler:
             self.preempt(next(reversed(self.running)))
 
     def _release(self, request: Request) -> None:
+        self._take_back(request)
         self.pool.release(request.pages)
         del request.pages[:]
-        request.computed = request.final = request.published = 0
+        request.decoding.computed = request.decoding.final = request.published = 0

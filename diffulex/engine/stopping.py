@@ -45,7 +45,7 @@ class Stopper:
         self._stop_ids = seq.stop_ids
         self._stops = tuple(seq.params.stop or ())
         self._max_run = seq.params.max_repetition_run
-        self._room = seq.limit - seq.prompt_len
+        self._room = len(seq.writable(0, seq.limit))
         self._detokenizer = Detokenizer(decode)
         self._held_text = ""
         self._held_ids: list[int] = []

@@ -1,5 +1,6 @@
 """The paged K/V pool."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -48,12 +49,12 @@ class Pool:
         self.dtype = dtype
         self.device = device
         slots = (num_pages + 1) * page_size
-        rows, stored = [(2, shape.kv_heads, slots) for shape in shapes], torch.int8 if kv_dtype == "int8" else dtype
-        self.layers = [
-            torch.empty(*size, shape.head_dim, dtype=stored, device=device)
-            for size, shape in zip(rows, shapes, strict=True)
-        ]
-        self.scales = [torch.empty(size, dtype=torch.float32, device=device) for size in rows if kv_dtype == "int8"]
+        stored = torch.int8 if kv_dtype == "int8" else dtype
+        # Layers of one size lie in one tensor, so that `copy` takes no launch for each.
+        sizes = [(2, shape.kv_heads, slots, shape.head_dim) for shape in shapes]
+        self._stacks: list[Tensor] = []
+        self.layers = self._allocate(sizes, stored)
+        self.scales = self._allocate([size[:3] for size in sizes], torch.float32) if kv_dtype == "int8" else []
 
     def write(self, layer: int, slots: slice | Tensor, vectors: Tensor) -> None:
         """Store [2, kv_heads, len(slots), head_dim] keys and values."""
@@ -65,6 +66,19 @@ class Pool:
             self.layers[layer][:, :, slots] = vectors
         else:
             self.layers[layer].index_copy_(2, slots, vectors)
+
+    def copy(self, sources: Tensor, targets: Tensor) -> None:
+        """Copy these slots to those, in every layer."""
+        for stack in self._stacks:
+            stack.index_copy_(3, targets, stack.index_select(3, sources))
+
+    def _allocate(self, sizes: Sequence[tuple[int, ...]], dtype: torch.dtype) -> list[Tensor]:
+        stacks = {
+            size: torch.empty(count, *size, dtype=dtype, device=self.device) for size, count in Counter(sizes).items()
+        }
+        self._stacks += stacks.values()
+        layers = {size: iter(stack) for size, stack in stacks.items()}
+        return [next(layers[size]) for size in sizes]
 
 
 def page_bytes(shapes: Sequence[AttentionShape], page_size: int, dtype: torch.dtype, kv_dtype: KVDType = "auto") -> int:

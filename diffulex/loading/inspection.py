@@ -135,7 +135,7 @@ def _trained_strategies(family: Family, adapter: AdapterInfo | None) -> tuple[st
         return family.strategies
     name = short_name(adapter.location.name)
     mentioned = tuple(strategy for strategy in family.adapter_strategies if strategy in name)
-    return mentioned or family.strategies + family.adapter_strategies
+    return tuple(dict.fromkeys((mentioned or family.strategies) + family.adapter_strategies))
 
 
 def _check_base(adapter: AdapterInfo, model: Location, config: ConfigFile) -> None:

@@ -127,7 +127,8 @@ class Blockwise(Strategy[Blocks]):
     def open_block(self, seq: Sequence, state: Blocks) -> None:
         """Open at most one block. Only `start` and `apply` do this, so a rebuild opens none."""
         last = state.blocks[-1]
-        if last.end >= seq.limit:
+        start = next(iter(seq.writable(last.end, seq.limit)), seq.limit) if seq.holes else last.end
+        if start >= seq.limit:
             return
         if not self.may_open(seq, state):
             if last.status is BlockStatus.ACTIVE:
@@ -135,5 +136,5 @@ class Blockwise(Strategy[Blocks]):
             # The next step would only store. Fold it into the one after, which finds the window empty.
             for block in state.uncached:
                 block.in_window = False
-        state.blocks.append(Block(last.end, self.block_end(seq, last.end)))
+        state.blocks.append(Block(start, self.block_end(seq, start)))
         seq.grow(state.blocks[-1].end)

@@ -11,8 +11,11 @@ from .blocks import Blocks, Blockwise
 class Canvas(Blockwise):
     """Every position sees all others, so no K/V is ever final, and `max_tokens` affects every token.
 
-    Blocks only limit where a step may write. By default the whole canvas is one.
+    Blocks only limit where a step may write. By default the whole canvas is one. In a prompt with holes, each
+    block starts at the next hole.
     """
+
+    fills_holes = True
 
     def block_end(self, seq: Sequence, start: int) -> int:
         return seq.limit

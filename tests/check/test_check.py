@@ -7,18 +7,22 @@ from dataclasses import dataclass
 
 import pytest
 
-from diffulex import registry
+from diffulex import Forward, Hook, registry
 from diffulex.check import CheckFailed, check_strategy
 from diffulex.cli import main
 from diffulex.strategies.block import BlockDiffusion
 from diffulex.strategies.fast_dllm_v1 import FastDLLMv1
 from diffulex.strategies.multi_bd import MultiBD
+from diffulex.strategies.wino import WINO
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", registry.strategy_names())
 def test_every_built_in_strategy_passes(name):
-    options = {"sub_block_size": 4, "use_block_cache": True} if name == "fast_dllm_v2" else {}
+    options = {
+        "fast_dllm_v2": {"sub_block_size": 4, "use_block_cache": True},
+        **dict.fromkeys(("lopa", "wino", "dpad", "adablock"), {"block_size": 3}),  # noqa: RUF024
+    }.get(name, {})
     assert any("preempted at every step" in trial for trial in check_strategy(name, **options))
 
 
@@ -44,7 +48,8 @@ class RefreshesInsteadOfReplaying(FastDLLMv1):
     def preempt(self, seq, state):
         super().preempt(seq, state)
         block = state.blocks[-1]
-        block.notes["snapshot"] = seq.tokens[block.start : block.end]
+        if block.steps:
+            block.notes["history"] = [(None, seq.tokens[block.start :])]
 
 
 @dataclass(frozen=True)
@@ -114,6 +119,45 @@ class KeepsStaleKV(BlockDiffusion):
         return dataclasses.replace(forward, start=start, see=last.end if start else forward.see, final=0)
 
 
+@dataclass(frozen=True)
+class ReadsAnotherBranch(BlockDiffusion):
+    def extent(self, seq):
+        return super().extent(seq) + 2
+
+    def branch_rows(self, seq):
+        return 3
+
+    def plan(self, seq, state):
+        forward = super().plan(seq, state)
+        end = forward.end
+        branches = [Forward(end, end + 2, end + 2, tokens=[1, 2]), Forward(end, end + 1, end + 2, tokens=[3])]
+        return dataclasses.replace(forward, branches=branches)
+
+
+@dataclass(frozen=True)
+class ErasesWhatWasStreamed(WINO):
+    def settled(self, seq, state):
+        return seq.first_masked
+
+
+@dataclass(frozen=True)
+class HookDependsOnTheBatch(BlockDiffusion):
+    def plan(self, seq, state):
+        return dataclasses.replace(super().plan(seq, state), hook=Hook(against_the_last_call))
+
+
+def against_the_last_call(logits, last=[0]):  # noqa: B006
+    mixed, last[0] = logits + last[0], logits.mean(0)
+    return mixed
+
+
+@dataclass(frozen=True)
+class KeepsStateOutsideTheState(BlockDiffusion):
+    def denoise(self, seq, block, prediction):
+        seq.__dict__.setdefault("calls", []).append(None)
+        seq.accept(prediction, [(masked := seq.masked(block.start, block.end))[len(seq.calls) % len(masked)]])
+
+
 @pytest.mark.parametrize(
     ("faulty", "message"),
     [
@@ -129,11 +173,34 @@ class KeepsStaleKV(BlockDiffusion):
         (NeverForces, r"no progress in 30 forwards"),
         (StopsEarly, r"At step 1 .* It stopped after"),
         (HoardsPages, r"100 past the limit"),
+        (ReadsAnotherBranch, r"ReadsAnotherBranch is at fault. In branch 1, which reads only its own rows"),
+        (ErasesWhatWasStreamed, r"erased position \d+, which is in settled text and may have been streamed"),
+        (HookDependsOnTheBatch, r"in one batch.* its hook isn't pure"),
+        (KeepsStateOutsideTheState, r"with speculation.* The same prediction gave"),
     ],
 )
 def test_a_planted_fault_is_found(faulty, message):
     with pytest.raises(CheckFailed, match=message):
         check_strategy(faulty)
+
+
+@dataclass(frozen=True)
+class RecomputesFromTheFirstMask(FastDLLMv1):
+    def partial(self, seq, block):
+        return range(seq.first_masked, seq.limit) if block.steps else None
+
+
+@pytest.mark.parametrize(
+    ("strategy", "options"),
+    [
+        (RecomputesFromTheFirstMask, {"block_size": 4}),
+        ("semi_ar", {"cfg_scale": 1.5, "block_size": 3}),
+        ("lopa", {"attention": "block", "block_size": 3}),
+        ("dpad", {"suffix_sigma": 2, "suffix_window": 6, "block_size": 3, "cache": "prefix", "rule": "credit"}),
+    ],
+)
+def test_the_wider_plans_pass(strategy, options):
+    assert any("with speculation" in trial for trial in check_strategy(strategy, **options))
 
 
 def test_exit_statuses(capsys):

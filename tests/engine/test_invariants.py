@@ -6,13 +6,14 @@ import random
 
 import pytest
 
-from diffulex import Diffulex, SamplingParams
+from diffulex import Diffulex, SamplingParams, registry
 from support import MASK, answer, drain, engine_of, load, preempt
 from support.gemma_oracle import build_gemma
 from support.pairs import ON_MODEL, VARIANTS, every_pair, params
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*not trained for")
 
+BRANCHING = ("semi_ar-guided", "lopa-block", "lopa-full")
 PROMPT = [17, 250, 3, 99, 141, 58, 188, 7, 31, 200]
 
 
@@ -41,7 +42,7 @@ def test_random_mixed_batches_equal_their_solo_runs(shared, model, seed):
     expected = [solo.generate([prompt], [its])[0] for prompt, its in requests]
 
     page_size = rng.choice([1, 2, 3, 5, 8])
-    num_pages = -(-(30 + 24 + 12) // page_size)  # the longest prompt, its limit and one more block
+    num_pages = -(-(30 + 24 + 12) // page_size) - (-54 // page_size)  # the longest prompt, limit, block and branch
     budget = rng.choice([9, 32, 4096])
     llm = load(model, page_size=page_size, num_pages=num_pages, max_num_batched_tokens=budget, max_num_reqs=8)
     arrivals, ids, ended = rng.sample(range(len(requests)), len(requests)), {}, []
@@ -88,7 +89,7 @@ def test_a_preemption_at_each_step_and_again_in_the_rebuild(shared, model, varia
         assert output.preemptions == 1 + twice
     assert expected.nfe > 2
     # Under full attention with no cache there is nothing to rebuild.
-    assert in_the_rebuild or variant in ("semi_ar", "timestep", "fast_dllm_v1-none")
+    assert in_the_rebuild or variant in ("semi_ar", "semi_ar-guided", "timestep", "fast_dllm_v1-none", "wino")
 
 
 @pytest.mark.slow
@@ -97,9 +98,9 @@ def test_a_pool_for_one_and_a_half_requests_finishes_sixteen(shared, model, vari
     prompts = [[index, *PROMPT[: 1 + index % 3]] for index in range(16)]
     each = [params(variant, 0.8 * (index % 2), 20, seed=index, ignore_eos=True) for index in range(16)]
     expected = shared(model).generate(prompts, each)
-    outputs = shared(model, page_size=2, num_pages=18).generate(prompts, each)
+    outputs = shared(model, page_size=2, num_pages=24 if variant in BRANCHING else 18).generate(prompts, each)
     assert [answer(output) for output in outputs] == [answer(output) for output in expected]
-    takes_all_its_pages_at_once = VARIANTS[variant][0] in ("semi_ar", "timestep", "fast_dllm_v1")
+    takes_all_its_pages_at_once = registry.find_strategy(VARIANTS[variant][0]).fills_holes
     assert takes_all_its_pages_at_once or sum(output.preemptions for output in outputs) > 0
 
 
@@ -107,7 +108,8 @@ def test_a_pool_for_one_and_a_half_requests_finishes_sixteen(shared, model, vari
 def test_state_and_sequence_survive_pickling_at_every_step(shared, model, variant):
     llm, its = shared(model), params(variant, 0.8, seed=5)
     expected = llm.generate([PROMPT], its)[0]
-    request = engine_of(llm).requests[llm.add_request(PROMPT, its)]
+    added = engine_of(llm).requests[llm.add_request(PROMPT, its)]
+    request = added.decoding
     while not llm.is_finished():
         embed = request.seq.embed
         request.seq, request.strategy, request.state = pickle.loads(
@@ -115,7 +117,7 @@ def test_state_and_sequence_survive_pickling_at_every_step(shared, model, varian
         )
         request.seq.embed = embed
         llm.step()
-    assert answer(request.output) == answer(expected)
+    assert answer(added.output) == answer(expected)
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from diffulex import Embeds, SamplingParams, UsageError, Wants
+from diffulex import Embeds, Forward, Hook, SamplingParams, UsageError, Wants
 from diffulex.strategies.block import BlockDiffusion
 from support import MASK, answer, engine_of, load
 
@@ -48,14 +48,36 @@ def raises(*_):
     raise KeyError("boom")
 
 
+def flicker(self, seq, block, prediction):
+    if not seq.erase(block.end - 1):
+        seq.write(block.end - 1, 5)
+
+
 FAULTS = {
     "start": ({"start": raises}, "KeyError: 'boom'"),
     "extent": ({"extent": raises}, "KeyError: 'boom'"),
     "no extent": ({"extent": lambda *_: None}, "TypeError"),
     "plan": ({"plan": raises}, "boom"),
     "apply": ({"apply": raises}, "boom"),
-    "no plan": ({"plan": lambda *_: None}, "AttributeError"),
+    "no plan": ({"plan": lambda *_: None}, "`plan` must be a Forward, not NoneType"),
     "past its extent": (plans(end=999), "not within its extent"),
+    "text for tokens": (plans(tokens="abc"), "`tokens` must be a list of whole numbers"),
+    "no wants": (plans(wants=None), "`wants` must be a Wants"),
+    "a bare tensor": (plans(embeds=torch.zeros(1, 64)), "`embeds` must be an Embeds"),
+    "a bare function": (plans(hook=print), "`hook` must be a Hook"),
+    "a hook that raises": (plans(hook=Hook(raises)), "boom"),
+    "a hook that drops a row": (plans(hook=Hook(lambda logits: logits[1:])), "logits of the shape (4, 320)"),
+    "a hook's odd values": (plans(hook=Hook(lambda logits: (logits, [1]))), "values must be a tensor"),
+    "a branch that is none": (plans(branches=[(0, 4)]), "`branches[0]` must be a Forward"),
+    "unannounced branches": (plans(branches=[Forward(12, 16, 16)]), "`branch_rows` promised at most 0"),
+    "a final branch": (plans(branches=[Forward(12, 16, 16, final=4)]), "only the plan may have"),
+    "keeps no branch": ({"denoise": lambda self, seq, *_: seq.keep(0)}, "its plan had 0 branches"),
+    "rows without K/V": (plans(rows=[0, 15]), "leave out position 1"),
+    "rows out of order": (plans(rows=[3, 2]), "in rising order"),
+    "moves final rows": (plans(position_ids=range(1, 17)), "must equal the positions below 12"),
+    "blinds a final row": (plans(hide={3: 0}), "`hide` runs from 3"),
+    "erases the prompt": ({"denoise": lambda self, seq, *_: seq.erase(0)}, "erased position 0, which is in the prompt"),
+    "writes and erases for ever": ({"denoise": flicker, "patience": 20}, "no progress in 20 forwards"),
     "a gap": (plans(start=4, see=16), "have no K/V"),
     "others' pages": (plans(see=17), "`see` runs from 17"),
     "sees nothing": (plans(see=0), "`see` runs from 0"),

@@ -2,11 +2,13 @@
 
 import pytest
 
-from support import DECODE_FILES, decode_file, load_for, run_golden
+from support import DECODE_FILES, assert_golden, case_params, decode_file, load_for, preempt, run_golden
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*not trained for")
 
 
 def test_all_cases_are_here():
-    assert sum(len(decode_file(name)["cases"]) for name in DECODE_FILES) == 187
+    assert sum(len(decode_file(name)["cases"]) for name in DECODE_FILES) == 306
 
 
 @pytest.mark.parametrize("name", DECODE_FILES)
@@ -22,6 +24,33 @@ def test_alone_and_in_one_batch(name):
 @pytest.mark.parametrize("name", DECODE_FILES)
 def test_with_split_spans_and_a_tight_pool(name, kernels):
     file = decode_file(name)
-    llm = load_for(file, page_size=3, num_pages=48, max_num_batched_tokens=70, pre_merge_lora=True, kernels=kernels)
+    llm = load_for(file, page_size=3, num_pages=96, max_num_batched_tokens=70, pre_merge_lora=True, kernels=kernels)
     run_golden(llm, file["cases"])
     assert llm.stats().pages_in_use == 0
+
+
+@pytest.mark.parametrize("name", DECODE_FILES)
+def test_with_speculation(name):
+    file = decode_file(name)
+    llm = load_for(file, page_size=5, speculative_steps=3)
+    assert all(output.nfe <= output.steps for output in run_golden(llm, file["cases"]))
+    assert llm.stats().pages_in_use == 0
+
+
+@pytest.mark.parametrize("checkpoint", ["llada", "dream"])
+def test_all_strategies_of_a_model_in_one_batch_and_preempted_at_every_step(checkpoint):
+    files = [file for file in map(decode_file, DECODE_FILES) if file["checkpoint"] == checkpoint]
+    for adapter in {file["adapter"] for file in files}:
+        alike = [file for file in files if file["adapter"] == adapter]
+        llm, cases, preempted = load_for(alike[0], num_pages=2048, page_size=7), {}, set()
+        for file in alike:
+            for case in file["cases"]:
+                cases[llm.add_request(case["prompt_ids"], case_params(case, decoding_strategy=file["strategy"]))] = case
+        while not llm.is_finished():
+            for output in llm.step()[0]:
+                if output.is_finished:
+                    assert_golden(output, cases.pop(output.req_id))
+                elif (output.req_id, output.steps) not in preempted:
+                    preempted.add((output.req_id, output.steps))
+                    preempt(llm, output.req_id)
+        assert not cases

@@ -44,8 +44,8 @@ def load_for(file, **options):
     return load(file["checkpoint"], decoding_strategy=file["strategy"], **lora, **options)
 
 
-def case_params(case):
-    return SamplingParams(0, case["max_tokens"], trace=True, decoding_options=case["options"])
+def case_params(case, **more):
+    return SamplingParams(0, case["max_tokens"], trace=True, decoding_options=case["options"], **more)
 
 
 def assert_golden(output, case):
@@ -53,19 +53,19 @@ def assert_golden(output, case):
     assert (output.token_ids, output.finish_reason) == (case["output_ids"], case["finish"]), case["id"]
     steps = {}
     for write in output.trace:
-        steps.setdefault(write.step, []).append([write.offset, write.token])
+        steps.setdefault(write.step, []).append([write.offset, None if write.how == "erased" else write.token])
 
     def visible(steps):
-        cut = (sorted(write for write in step if write[0] < len(case["output_ids"])) for step in steps)
+        cut = (sorted((write for write in step if write[0] < len(case["output_ids"])), key=str) for step in steps)
         return [step for step in cut if step]
 
     assert visible(steps.values()) == visible(case["steps"]), case["id"]
     assert output.nfe <= case["forwards"], case["id"]
 
 
-def run_golden(llm, cases):
+def run_golden(llm, cases, **more):
     """Run the cases in one batch, check each, and give the outputs."""
-    outputs = llm.generate([case["prompt_ids"] for case in cases], [case_params(case) for case in cases])
+    outputs = llm.generate([case["prompt_ids"] for case in cases], [case_params(case, **more) for case in cases])
     for output, case in zip(outputs, cases, strict=True):
         assert_golden(output, case)
     return outputs

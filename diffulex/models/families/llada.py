@@ -55,8 +55,8 @@ LLADA = Family(
         *("hidden_size", "num_attention_heads", "num_hidden_layers", "tie_word_embeddings"),  # transformers adds them
     ),
     alignment="no_shift",
-    strategies=("fast_dllm_v1", "semi_ar", "timestep"),
-    adapter_strategies=("d2f",),
+    strategies=("fast_dllm_v1", "semi_ar", "timestep", "adablock", "dkv_cache", "dpad", "wino"),
+    adapter_strategies=("d2f", "lopa"),
     mask_token="<|mdm_mask|>",
     mask_token_id=126336,
     stop_tokens=("<|eot_id|>", "<|endoftext|>"),

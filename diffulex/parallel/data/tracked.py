@@ -39,7 +39,7 @@ class Tracked:
                 self._trace = []
             self._trace += new.trace
             new.trace = self._trace
-        if self.deaths and not new.is_finished and (new.nfe <= old.nfe or len(new.token_ids) < len(old.token_ids)):
+        if self.deaths and not new.is_finished and (new.steps <= old.steps or len(new.token_ids) < len(old.token_ids)):
             return False
         if self.deaths and self._watched and not _extends(new, old):
             self._fail(new.error or _DIVERGED)

@@ -57,6 +57,10 @@ class LeadingRunner(Runner):
         with self.workers.calling("forward", batch):
             return super().forward(batch)
 
+    def copy_slots(self, pairs: Tensor) -> None:
+        with self.workers.calling("copy_slots", pairs):
+            super().copy_slots(pairs)
+
     def logits(self, hidden: Tensor) -> Tensor:
         with self.workers.calling("logits", hidden):
             return super().logits(hidden)

@@ -1,0 +1,155 @@
+"""A strategy's course through one request. It holds no page and no output, so a copy can run ahead as a guess."""
+
+import copy
+import dataclasses
+import pickle
+from dataclasses import dataclass
+from typing import Any
+
+from diffulex.engine.contract import checked_plan
+from diffulex.engine.intake import Job
+from diffulex.engine.span import Inputs, Span, rows_from
+from diffulex.errors import StrategyError
+from diffulex.sampling import Draw
+from diffulex.strategy import Forward, Prediction
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    """One plan, real or guessed, on its way through a model call."""
+
+    decoding: "Decoding"
+    spans: list[Span]
+    """The plan's own, and then its branches."""
+    path: tuple[Span, ...] = ()
+    """For a guess: the spans whose K/V it takes for granted, in the order in which they would be written."""
+    prediction: Prediction | Exception | None = None
+    """Once it has run. An exception is its hook's."""
+
+    @property
+    def size(self) -> int:
+        return len(self.spans[0].rows) if len(self.spans) == 1 else sum(len(span.rows) for span in self.spans)
+
+    @property
+    def end(self) -> int:
+        return max(span.forward.end for span in self.spans)
+
+    @property
+    def predicted(self) -> int:
+        return sum(len(span.predict) for span in self.spans)
+
+
+class Decoding:
+    """The only caller of the strategy. Whatever the strategy raises comes through."""
+
+    def __init__(self, job: Job, shift: int) -> None:
+        self.seq, self.strategy = job.seq, job.strategy
+        self.state: Any = None
+        self.inputs = Inputs()
+        self.computed = 0
+        """The positions below have K/V."""
+        self.final = 0
+        """The positions below have K/V that will not change."""
+        self.steps = 0
+        """The plans that predicted something, and have been applied."""
+        self.forward: Forward | None = None
+        """The plan that is under way."""
+        self._job, self._shift = job, shift
+        self._branches: list[Inputs] = []
+        self._cursor = 0
+        self._seed: int | None = None
+
+    def plan(self) -> Forward:
+        if self.forward is None:
+            forward = self.strategy.plan(self.seq, self.state)
+            own, *others = checked_plan(forward, self.seq, self._job, self.computed, self.final, self._shift)
+            self._cursor = max(forward.start, self.final)  # what is final stays as it was computed
+            self.inputs.feed(forward, *own, self._cursor)
+            self._branches = [self.inputs.copy() for _ in others]
+            for branch, inputs, its in zip(forward.branches, self._branches, others, strict=True):
+                inputs.feed(branch, *its, branch.start)
+            self.forward = forward
+        return self.forward
+
+    def step(self, path: tuple[Span, ...] = ()) -> Step:
+        """All that is left of the plan."""
+        forward, shift = self.plan(), self._shift
+        own = Span.of(forward, self.inputs, max(self._cursor, self.final), shift, path[-1] if path else None)
+        spans = [own]
+        for branch, inputs in zip(forward.branches, self._branches, strict=True):
+            spans.append(Span.of(branch, inputs, branch.start, shift, own))
+        return Step(self, spans, path)
+
+    def first_part(self, budget: int) -> Step | None:
+        """The longest start of the plan within the budget that no later row is needed for, or else the shortest."""
+        forward, first = self.plan(), max(self._cursor, self.final)
+        end, reach = None, 0
+        for cut in range(first + 1, min([*forward.predict, forward.end - 1]) + 1):
+            if end is not None and cut - first > budget:
+                break
+            reach = max(reach, self.inputs.see[cut - 1])
+            if reach <= cut:
+                end = cut
+        if end is None or not (rows := rows_from(forward, first, end)):
+            return None
+        return Step(self, [Span(forward, self.inputs, rows, rows)])
+
+    def seed(self) -> int:
+        """Of the next step's draws. It is taken from the request's generator once, whatever happens to the plan."""
+        if self._seed is None:
+            forward = self.plan()
+            sampled = any(each.predict and self._temperature(each) for each in (forward, *forward.branches))
+            if not sampled:
+                return 0
+            self._seed = self.seq.rng.getrandbits(62)
+        return self._seed
+
+    def draw(self, span: Span) -> Draw:
+        params, wants, temperature = self.seq.params, span.forward.wants, self._temperature(span.forward)
+        if params.trace and wants.top_k < 2:
+            wants = dataclasses.replace(wants, top_k=2)
+        seed = self.seed() if temperature else 0
+        return Draw(span.predict, wants, temperature, params.top_p, params.top_k, seed, self.seq.mask_id)
+
+    def ran(self, end: int) -> None:
+        """The plan's own rows have run up to here."""
+        self._cursor, self.computed = end, max(self.computed, end)
+        self.final = max(self.final, min(end, self.plan().final))
+
+    def apply(self, prediction: Prediction) -> tuple[int, int | None]:
+        """Hand the strategy its prediction. Gives how far the text is settled now, and the branch that it kept."""
+        seq, forward = self.seq, self.plan()
+        self.ran(forward.end)
+        self.forward = None
+        if forward.predict or any(branch.predict for branch in forward.branches):
+            self.steps, self._seed = self.steps + 1, None
+        seq.observe(self.steps, prediction)
+        self.strategy.apply(seq, self.state, prediction)
+        settled = self.strategy.settled(seq, self.state)
+        if settled > seq.first_masked:
+            raise StrategyError(f"It settled up to {settled}, but position {seq.first_masked} is not filled.")
+        if (kept := seq.kept) is not None:
+            if kept not in range(len(forward.branches)):
+                raise StrategyError(f"It kept branch {kept!r}, but its plan had {len(forward.branches)} branches.")
+            if forward.branches[kept].start < self.final:
+                raise StrategyError(f"It kept a branch that reaches below {self.final}, where the K/V are final.")
+            self.inputs, self.computed = self._branches[kept], max(self.computed, forward.branches[kept].end)
+        return int(settled), kept
+
+    def preempt(self) -> None:
+        self.forward = None
+        self.strategy.preempt(self.seq, self.state)
+
+    def fork(self) -> "Decoding":
+        """A copy that shares nothing which a step changes."""
+        other = copy.copy(self)
+        other.seq, other.inputs = self.seq.fork(), self.inputs.copy()
+        other._branches = [inputs.copy() for inputs in self._branches]
+        try:
+            other.state = pickle.loads(pickle.dumps(self.state))  # ten times as fast as deepcopy
+        except (pickle.PicklingError, AttributeError):  # its class was made inside a function
+            other.state = copy.deepcopy(self.state)
+        return other
+
+    def _temperature(self, forward: Forward) -> float:
+        return self.seq.params.temperature if forward.wants.temperature is None else forward.wants.temperature
