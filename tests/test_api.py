@@ -230,6 +230,7 @@ def test_an_untrained_pair_gets_one_warning():
     assert len(messages) == 2 and "strategy d2f" in messages[0] and "strategy block" in messages[1]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*not trained for")
 @pytest.mark.parametrize("model", ["sdar", "sdar-moe", "fast-dllm-v2", "a2d-qwen3", "llada", "dream", "llada2"])
 def test_every_pair_runs_or_is_refused_with_the_valid_choices(model):

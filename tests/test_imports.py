@@ -88,6 +88,7 @@ def points_down(module, target, layers):
     return height[other] < height[own] and other in ONLY.get(own, [other])
 
 
+@pytest.mark.slow
 def test_imports_point_down():
     pairs = {
         (module, target) for module, target in imports() if not (module in ENTRY_POINTS and target.startswith("cli"))

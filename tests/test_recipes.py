@@ -123,6 +123,7 @@ def wide_dream(tmp_path_factory):
     return str(folder)
 
 
+@pytest.mark.slow
 def test_an_explicit_mask_id_that_equals_the_familys_default_wins_over_the_tokenizer(bench, wide_dream):
     def run(*words, versioned=True, **engine):
         engine |= {"model_path": wide_dream, "decoding_strategy": "fast_dllm_v1", "max_model_len": 128}

@@ -158,6 +158,7 @@ class KeepsStateOutsideTheState(BlockDiffusion):
         seq.accept(prediction, [(masked := seq.masked(block.start, block.end))[len(seq.calls) % len(masked)]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("faulty", "message"),
     [

@@ -191,6 +191,7 @@ def test_without_a_config_no_example_applies(bench, capsys):
     assert ["engine.decoding_strategy", "multi_bd"] in rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "message"),
     [

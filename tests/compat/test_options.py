@@ -37,6 +37,7 @@ def as_edit(ours):
     return EDIT | {key: ours[key] for key in ours if key not in thresholds} | {"decoding_thresholds": thresholds}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "respell"),
     [

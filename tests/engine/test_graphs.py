@@ -70,6 +70,7 @@ def captured(llm, record):
     return runner
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DECODE_FILES)
 def test_padded_batches_give_the_golden_tokens(name, replayed):
     file = decode_file(name)

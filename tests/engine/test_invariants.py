@@ -31,6 +31,7 @@ def random_request(rng, model, starts):
     return prompt, params(variant, options=options, **drawing, **others)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("model", ON_MODEL)
 def test_random_mixed_batches_equal_their_solo_runs(shared, model, seed):

@@ -120,6 +120,7 @@ def test_a_tensor_that_a_kernel_would_misread_is_refused(c_ops):
         c_ops.product(torch.ones(2, 9), c_ops.panels(torch.ones(4, 8)), outputs=4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
 def test_a_changed_default_dtype_changes_no_token(monkeypatch, dtype):
     monkeypatch.setattr(cpu, "native_ops", cpu.native_ops.__wrapped__)

@@ -49,6 +49,7 @@ def test_small_and_half_precision_weights_stay_plain():
     assert not packed(torch.zeros(512, 512, dtype=torch.bfloat16)).is_mkldnn
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not CAN_PACK, reason="This machine has no packed products.")
 def test_row_counts_do_not_pile_up_compiled_code():
     weight, process = packed(torch.zeros(384, 384)), psutil.Process()

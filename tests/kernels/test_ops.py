@@ -105,6 +105,7 @@ def test_rows_see_past_their_span_from_a_shared_anchor(ops, device):
     check_attention(ops, device, AttentionShape(heads=2, kv_heads=1, head_dim=16, scale=1.0, window=12), batch, pages)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("span", [(0, 300), (250, 260)], ids=["whole", "split keys"])
 def test_a_nan_request_leaves_its_neighbour_alone(ops, device, span):
     batch, pages = random_batch([span, (5, 9)], 8, torch.manual_seed(0))

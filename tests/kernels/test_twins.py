@@ -26,6 +26,7 @@ def test_sample(compare, vocab_size, num_tokens):
     compare.sample(vocab_size, num_tokens)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
     [(0, 32, 16, 4, 2, "silu"), (1, 32, 16, 9, 1, "silu"), (21, 72, 80, 5, 3, "gelu_tanh"), (70, 32, 16, 2, 2, "silu")],

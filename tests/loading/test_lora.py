@@ -40,6 +40,7 @@ def adapt(model, folder, **settings):
     return adapted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "settings"),
     [

@@ -54,6 +54,7 @@ def assert_computes(oracle, name, folder, atol=1e-3):
 BLOCK_DIAGONAL = {"target_modules_bd_a": ["down_proj"], "target_modules_bd_b": ["q_proj"], "nblocks": 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "settings"),
     [

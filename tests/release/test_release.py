@@ -87,6 +87,7 @@ def test_a_run_is_repeated_compared_and_explained(stored, capsys):
     assert Path("run/sample_1.html").exists()
 
 
+@pytest.mark.slow
 def test_an_unfinished_sweep_resumes(stored):
     before = json.loads(Path("sweep/sweep.json").read_text())["points"]
     last = Path("sweep", before[-1]["folder"])

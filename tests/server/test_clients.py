@@ -71,6 +71,7 @@ def test_neutral_values_change_nothing_and_others_are_named(server):
         assert refusal(server.post(CHAT, **asked, **{name: value})) == name
 
 
+@pytest.mark.slow
 def test_skip_special_tokens(server, llm):
     params = [SamplingParams(50, 64, ignore_eos=True, seed=seed) for seed in range(8)]
     outputs = llm.generate(["Tom has"] * 8, params)
@@ -100,6 +101,7 @@ def test_what_the_template_leaves_out_is_named(server):
     assert "leaves messages[0].name out" in server.log()
 
 
+@pytest.mark.slow
 def test_the_options_that_vllm_and_transformers_share(server, start, llm):
     template = "{{ tools | tojson }}{{ documents | tojson }}{{ reasoning_effort }}" + llm.tokenizer.chat_template
     messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Tom has"}]
@@ -123,6 +125,7 @@ def test_the_options_that_vllm_and_transformers_share(server, start, llm):
     assert refusal(tokens(continue_final_message=True, add_generation_prompt=True)) == "continue_final_message"
 
 
+@pytest.mark.slow
 def test_the_schema_describes_what_is_sent_and_answered(server):
     document = server.http.get("/openapi.json").json()
     OpenAPI.model_validate(document)
@@ -149,6 +152,7 @@ def test_the_schema_describes_what_is_sent_and_answered(server):
     assert errors({"messages": MESSAGES, "temperature": -1}, document["paths"][CHAT]["post"]["requestBody"])
 
 
+@pytest.mark.slow
 def test_the_schema_has_every_public_route(server):
     routes = {route.path for route in create_app(None).routes if "playground" not in route.path}
     assert set(server.http.get("/openapi.json").json()["paths"]) == routes - {"/", "/openapi.json"}

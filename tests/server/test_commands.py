@@ -29,6 +29,7 @@ def test_config_serves_a_recipe_and_flags_win(start, tmp_path):
     assert (mixed.exit_status(), "attn_impl" in mixed.log()) == (2, True)
 
 
+@pytest.mark.slow
 def test_the_configs_sampling_settings_as_defaults(start, tmp_path, llm):
     recipe = tmp_path / "recipe.yaml"
     recipe.write_text(

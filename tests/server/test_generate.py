@@ -120,6 +120,7 @@ def test_profile_prefix_is_a_plain_name(server, prefix):
     assert (response.status_code, "profile_prefix" in response.text) == (400, True)
 
 
+@pytest.mark.slow
 def test_profiler_records_only_its_window_of_steps(start, tmp_path):
     window = ["--profiler-delay-iterations", 2, "--profiler-max-iterations", 3]
     server = start(*SDAR, "--profiler", "torch", "--torch-profiler-dir", tmp_path / "traces", *window).ready()

@@ -151,6 +151,7 @@ def test_no_value_of_any_field_harms_the_server(server):
     assert [(fields, each.text) for fields, each in answers if each.status_code not in (200, 400, 422)] == []
 
 
+@pytest.mark.slow
 def test_a_full_queue_answers_429_and_recovers(start):
     server = start(*SDAR, "--max-num-reqs", 1, "--max-queue", 2).ready()
     server.hold()

@@ -6,6 +6,7 @@ from diffulex import UsageError
 from diffulex.bench import load
 
 
+@pytest.mark.slow
 def test_it_reports_what_the_server_counted(server, capsys):
     before = server.metrics()
     flags = ["--api-key", server.key, "--requests", "20", "--clients", "4", "--max-tokens", "8", "--json"]

@@ -185,6 +185,7 @@ def tokenizer_with(folder, template):
     return folder
 
 
+@pytest.mark.slow
 def test_messages_reach_the_template_whole(start, tmp_path, llm):
     folder = tokenizer_with(tmp_path / "tokenizer", TEMPLATE)
     tools = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
@@ -211,6 +212,7 @@ def test_messages_reach_the_template_whole(start, tmp_path, llm):
     assert answer["choices"][0]["message"]["content"] == llm.generate([ids], SamplingParams(0, 24))[0].text
 
 
+@pytest.mark.slow
 def test_without_a_template_only_the_originals_clients_get_role_lines(start, tmp_path, llm):
     server = start(*SDAR, "--tokenizer-path", tokenizer_with(tmp_path / "tokenizer", None)).ready()
     asked = {"messages": [{"role": "user", "content": "Hi"}], **GREEDY}

@@ -45,6 +45,7 @@ class OurDraws:
         return draw_tokens(probs.log(), low, high, self.start + torch.arange(CANVAS, dtype=torch.int32)[:, None])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prompt_len", [3, 12, 21], ids=["within the window", "as long as it", "past it"])
 @pytest.mark.parametrize("name", SETTINGS)
 def test_generations_equal_the_librarys(pair, monkeypatch, name, prompt_len):
@@ -65,6 +66,7 @@ def test_generations_equal_the_librarys(pair, monkeypatch, name, prompt_len):
     assert (output.nfe < 3 * options["max_denoising_steps"]) == name.startswith("ends")
 
 
+@pytest.mark.slow
 def test_a_tight_pool_and_a_preemption_at_every_step_change_nothing(pair):
     llm = pair[1]
     its = SamplingParams(max_tokens=19, ignore_eos=True, seed=1, decoding_options={"max_denoising_steps": 3})

@@ -33,6 +33,7 @@ def test_it_lists_what_differs_what_flipped_and_whether_that_is_chance(bench):
     assert "are the same" in bench.command("compare", a, a)
 
 
+@pytest.mark.slow
 def test_questions_are_paired_by_content_and_failures_are_left_out(bench):
     a, b = run(bench, {0, 1}), run(bench, {0, 1}, keys=KEYS[5::-1], fails={1})
     result = json.loads(bench.command("compare", a, b, "--json"))
@@ -40,6 +41,7 @@ def test_questions_are_paired_by_content_and_failures_are_left_out(bench):
     assert "data_hash" in result["differences"]
 
 
+@pytest.mark.slow
 def test_what_cannot_be_compared_is_refused(bench):
     a, b = run(bench, set(), keys=KEYS[:2]), run(bench, set(), keys=KEYS[2:4])
 

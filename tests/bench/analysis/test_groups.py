@@ -64,6 +64,7 @@ def run(bench, monkeypatch):
     return both
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "limit", "main"),
     [(name, None, "first") for name in ("weighted", "unweighted", "nested", "inline", "tagged")]

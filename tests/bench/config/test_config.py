@@ -47,6 +47,7 @@ def test_a_dry_run_gives_each_setting_its_origin_and_loads_no_weights(bench, mon
     assert not (bench.folder / "benchmark_results").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "content",
     [
@@ -89,6 +90,7 @@ def test_a_mistake_in_a_file_is_reported_with_its_line(bench, old, new, message)
     assert f"{file}, {message}" in bench.error("--config", file)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -122,6 +124,7 @@ def test_the_command_line_wins_over_the_file_and_the_file_over_its_defaults(benc
     assert point.origins["engine.page_size"] == f"{bench.folder / 'base.yaml'}, line 1"
 
 
+@pytest.mark.slow
 def test_another_strategy_leaves_out_the_files_options_that_it_lacks_but_not_the_command_lines(bench):
     file = bench.write("my.yaml", "format: 1\ndefaults: [demo, {strategy: multi_bd}]\nengine: {buffer_size: 2}\n")
     for word in ("strategy=block", "engine.decoding_strategy=block"):
@@ -152,6 +155,7 @@ def test_a_sweep_is_the_product_of_its_axes():
         load_points(None, ["eval.save_results=true,false"], multirun=True)
 
 
+@pytest.mark.slow
 def test_every_strategy_has_its_group():
     assert set(registry.strategy_names()) <= set(names_in(CONFIGS / "strategy"))
     for name in registry.strategy_names():

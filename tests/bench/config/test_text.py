@@ -89,6 +89,7 @@ def test_no_cell_is_a_formula_and_numbers_stay_numbers(bench, monkeypatch):
         assert [row["eval.system_instruction"] for row in csv.DictReader(file)] == ["'=A1", "'@b"]
 
 
+@pytest.mark.slow
 def test_no_command_prints_a_control_character(bench):
     bench("--system-instruction", ESCAPES, "--dry-run")
     assert is_harmless(bench.out) and r"\x1b]0;title\x07\x1b[2J\x9b31m\x7f\rover\u202e" in bench.out

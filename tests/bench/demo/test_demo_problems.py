@@ -74,6 +74,7 @@ def test_committed_data_is_what_the_generator_writes(tmp_path):
         assert (DATA_DIR / name).read_text() == (tmp_path / name).read_text()
 
 
+@pytest.mark.slow
 def test_no_seed_or_wording_brings_a_test_calculation_into_training():
     held_out = {calculation(json.loads(line)["answer"]) for line in (DATA_DIR / "test.jsonl").read_text().splitlines()}
     assert len(held_out) > 150

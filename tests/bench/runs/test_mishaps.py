@@ -65,6 +65,7 @@ def test_the_folder_is_locked_at_every_write(bench, monkeypatch, sweep):
     bench("eval.resume=out")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sweep", [(), SWEEP])
 def test_the_later_of_two_runs_writes_nothing(bench, sweep):
     (folder := bench.folder / "out").mkdir()

@@ -142,6 +142,7 @@ def change(path):
     return path.unlink if before is None else lambda: path.write_bytes(before)
 
 
+@pytest.mark.slow
 def test_a_change_in_any_module_that_the_strategy_imports_is_refused(bench, monkeypatch):
     bench.write("own/mine.py", MINE + "import first\ndef later():\n    from rules import deep\n")
     bench.write("own/first.py", "import second, json, torch, on_the_path.inner")
@@ -164,6 +165,7 @@ def test_a_change_in_any_module_that_the_strategy_imports_is_refused(bench, monk
     bench(f"eval.resume={folder}")
 
 
+@pytest.mark.slow
 def test_a_change_in_any_file_of_weights_tokens_or_templates_is_refused(bench):
     shutil.copytree(checkpoint("dream"), bench.folder / "model")
     shutil.copytree(adapter("dream-d2f"), bench.folder / "adapter")

@@ -45,6 +45,7 @@ def test_a_run_records_what_it_depends_on_and_its_config_repeats_it(bench, monke
     assert all(summary(again)[key] == result[key] for key in ("settings", "data_hash", "prompt_hash"))
 
 
+@pytest.mark.slow
 def test_a_sampled_answer_depends_on_the_seed_and_its_document_alone(bench):
     def answers(*words):
         folder = bench("eval.temperature=3", "eval.max_tokens=12", *words)
@@ -145,6 +146,7 @@ def test_gsm8k_verdicts_are_the_documented_ones_and_unparsed_replies_are_counted
     assert (strict["accuracy"], strict["unparsed"]) == (0.2, 3)
 
 
+@pytest.mark.slow
 def test_a_failed_request_is_no_wrong_answer(bench):
     data = bench.data("two.jsonl", [{"question": key, "answer": "#### 5"} for key in ("<known>", "<unknown>")])
     folder = bench(bench.scripted({"<known>": "#### 5"}), f"eval.dataset_data_files={data}", status=1)

@@ -71,6 +71,7 @@ def test_every_format_gives_the_same_documents(bench, form):
     assert docs(save(bench, ROWS, form)[0]) == ROWS
 
 
+@pytest.mark.slow
 @every_form
 @pytest.mark.parametrize(
     ("change", "message"),

@@ -101,6 +101,7 @@ def test_a_one_token_choice_takes_one_forward():
     assert scores(load("llada"), [1, 2, 3], [[4]])[0].nfe == 1
 
 
+@pytest.mark.slow
 def test_drawn_maskings_have_the_weights_of_the_exact_sum_on_average():
     positions, rng, rounds = (3, 4, 5, 6), random.Random(0), 30_000
     exact, mean = maskings(positions, 15, rng), {}
@@ -111,6 +112,7 @@ def test_drawn_maskings_have_the_weights_of_the_exact_sum_on_average():
     assert mean == pytest.approx(exact, rel=0.05)
 
 
+@pytest.mark.slow
 def test_an_estimate_nears_the_bound_and_survives_preemption():
     context, continuation, seeds = some_ids(9).tolist(), some_ids(7, seed=1).tolist(), list(range(1, 9))
     roomy, tight = (load("sdar", block_size=8, page_size=4, num_pages=pages) for pages in (512, 9))

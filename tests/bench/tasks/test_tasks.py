@@ -158,6 +158,7 @@ def test_math500(bench):
     assert (found, result["unparsed"]) == ([0, 1, 0], 2)
 
 
+@pytest.mark.slow
 def test_humaneval_runs_code_only_when_told_to(bench):
     test, mark = "def check(f):\n    assert f(2) == 4\n", bench.folder / "ran"
     rows = [{"prompt": f"def f{index}(x):\n", "test": test, "entry_point": f"f{index}"} for index in range(2)]
@@ -170,6 +171,7 @@ def test_humaneval_runs_code_only_when_told_to(bench):
     assert mark.exists()
 
 
+@pytest.mark.slow
 def test_mbpp(bench):
     rows = [
         {"text": f"<{i}>", "code": "", "test_list": [f"assert f({n}) == {2 * n}" for n in range(3)]} for i in (0, 1)
@@ -179,6 +181,7 @@ def test_mbpp(bench):
     assert scores(bench, "mbpp", rows, replies, "eval.confirm_run_unsafe_code=true", "eval.num_fewshot=1")[0] == [1, 0]
 
 
+@pytest.mark.slow
 def test_a_program_passes_only_by_running_to_its_end(monkeypatch):
     monkeypatch.setitem(os.environ, "HF_TOKEN", "made-up")
     assert passes("import os\nassert 'HF_TOKEN' not in os.environ\nif __name__ == '__main__': input()")

@@ -157,6 +157,7 @@ def test_abort_frees_the_pages_and_ends_once(start):
     assert llm.step() == ([], False)
 
 
+@pytest.mark.slow
 def test_a_rerun_repeats_an_unseeded_request(start):
     llm, threads = start()
     req_id = llm.add_request([1, 2, 3], SamplingParams(1, 200, ignore_eos=True, trace=True))
@@ -170,6 +171,7 @@ def test_a_rerun_repeats_an_unseeded_request(start):
     assert sorted(write.offset for write in output.trace if write.offset < 200) == list(range(200))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_rerun_that_differs_never_rewrites_text_that_was_given(start, stream):
     llm, threads = start()
@@ -230,6 +232,7 @@ def test_a_replicas_load_error_reaches_the_user(start):
         start(num_pages=1 << 40)
 
 
+@pytest.mark.slow
 def test_a_stuck_replica_holds_up_neither_stats_nor_the_other_replica(start, monkeypatch):
     llm, threads = start(max_num_reqs=1)
     send = threads.send

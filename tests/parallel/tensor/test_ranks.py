@@ -61,6 +61,7 @@ def test_lora_beside_another_engine_until_its_worker_is_killed(dense, tmp_path):
     run_golden(dense.reconfigure(), dense.file["cases"][:1])
 
 
+@pytest.mark.slow
 def test_experts_and_soft_inputs_and_shared_threads(tmp_path):
     torch.set_num_threads(2)
     try:
