@@ -12,7 +12,7 @@ from diffulex import Diffulex, DiffulexWarning, UsageError
 from diffulex.config import resolve_config
 from diffulex.engine import fit
 from diffulex.kernels import select_ops
-from support import checkpoint, load
+from support import checkpoint, engine_of, load
 from support.gemma_oracle import build_gemma
 from support.models import CHECKPOINTS, copy_of, edit_json, inspect
 from support.models import load as load_model
@@ -47,11 +47,25 @@ def large(tmp_path, monkeypatch):
     return folder
 
 
-@pytest.mark.parametrize(("free", "advice"), [(20, "dtype='bfloat16', which needs 16.0"), (9, "a machine with 16.0")])
+@pytest.mark.parametrize(
+    ("free", "advice"),
+    [
+        (20, "dtype='bfloat16', which needs 16.0"),
+        (9, "quantization='int8', which needs 8.0"),
+        (7, "a machine with 8.0"),
+    ],
+)
 def test_weights_that_cannot_fit_are_refused_before_loading(large, monkeypatch, free, advice):
     monkeypatch.setattr(fit, "available_ram", lambda: free * 2**30)
     with pytest.raises(UsageError, match=rf"need 32.0 GiB .* cpu has {free}.0 GiB free. They would fit with {advice}"):
         Diffulex(large, device="cpu")
+
+
+def test_the_start_up_line_and_the_estimate_count_the_format(capsys):
+    with Diffulex("demo", device="cpu", quantization="int8", kv_cache_dtype="int8") as llm:
+        estimate = fit.weight_bytes(engine_of(llm).config.model, "float32", "int8")
+    size = re.search(r"using ([\d.]+) MiB for int8 weights and up to .* for int8 K/V", capsys.readouterr().err)[1]
+    assert float(size) == pytest.approx(estimate / 2**20, abs=0.15)
 
 
 def test_a_small_gpu_is_told_how_many_would_do(large, monkeypatch):

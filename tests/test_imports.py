@@ -33,7 +33,7 @@ LAYERS = [
     "compat",
     "cli",
 ]
-BENCH_LAYERS = ["store", "config", "tasks", "adapter", "analysis", "runs speed demo load"]
+BENCH_LAYERS = ["store", "config", "tasks", "adapter", "analysis", "runs speed demo load quality"]
 ONLY = {"strategies": [*CONTRACT.split(), "samplers"], "samplers": CONTRACT.split()}
 ENTRY_POINTS = {
     "__main__",

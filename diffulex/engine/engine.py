@@ -10,7 +10,7 @@ import torch
 
 from diffulex import registry
 from diffulex.config import Config
-from diffulex.engine.fit import gib
+from diffulex.engine.fit import describe_weights, gib
 from diffulex.engine.flatten import flatten, slots_of
 from diffulex.engine.intake import Job
 from diffulex.engine.memory import allocate_pool
@@ -115,15 +115,15 @@ class Engine:
 
     def _describe(self) -> str:
         runner, options = self.runner, self.config.options
-        weights = self.config.model.architecture.parameters() * runner.dtype.itemsize
         pool = self.num_pages * page_bytes(
             runner.model.attention_shapes, options.page_size, runner.dtype, options.kv_cache_dtype
         )
         card = f" ({torch.cuda.get_device_name(runner.device)})" if runner.device.type == "cuda" else ""
+        kv = "K/V" if options.kv_cache_dtype == "auto" else f"{options.kv_cache_dtype} K/V"
         ranks = f" on each of {options.tensor_parallel_size} ranks" if options.tensor_parallel_size > 1 else ""
         return (
             f"{runner.device}{card} in {options.dtype} with the {runner.ops.name} kernels, using "
-            f"{gib(weights / options.tensor_parallel_size)} for weights and up to {gib(pool)} for K/V{ranks}"
+            f"{describe_weights(runner.model)} and up to {gib(pool)} for {kv}{ranks}"
         )
 
     def _run(self, pieces: list[Piece]) -> None:

@@ -1,12 +1,15 @@
 """Whether the weights fit the device, which is known before any is read."""
 
 from pathlib import Path
+from typing import cast
 
 import psutil
 import torch
 
 from diffulex.config import Config
 from diffulex.errors import UsageError
+from diffulex.kernels import Matrix, Model
+from diffulex.models.info import ModelInfo
 
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -30,28 +33,51 @@ def gib(size: float) -> str:
     return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
 
 
+def describe_weights(model: Model) -> str:
+    """The size of the matrices that this rank holds, and their formats where they are quantised."""
+    matrices = [module for module in cast(torch.nn.Module, model).modules() if isinstance(module, Matrix)]
+    kinds = " and ".join(sorted({matrix.format.kind for matrix in matrices if not matrix.format.is_float}))
+    return f"{gib(sum(matrix.nbytes for matrix in matrices))} for {f'{kinds} weights'.strip()}"
+
+
+def weight_bytes(info: ModelInfo, dtype: str, quantization: str | None = None) -> int:
+    """From the config alone. For a quantised checkpoint it is the least, since some layers may be left as floats."""
+    architecture = info.architecture
+    parameters = architecture.parameters()
+    if info.scheme is None:
+        return parameters * int(1 if quantization else getattr(torch, dtype).itemsize)
+    vocabulary = architecture.vocab_size * architecture.hidden_size * (1 if architecture.tied_head else 2)
+    return 2 * vocabulary + (parameters - vocabulary) * info.scheme.bits // 8
+
+
 def check_weights_fit(config: Config, copies: int = 1) -> None:
     """Refuse a model that can't fit, and say what would. Ranks on a CPU share one memory, as do `copies`."""
-    options, architecture = config.options, config.model.architecture
+    options, info = config.options, config.model
     device, ranks = torch.device(str(options.device)), options.tensor_parallel_size
-    parameters, itemsize = architecture.parameters() * copies, getattr(torch, str(options.dtype)).itemsize
-    needed, free = parameters * itemsize // (ranks if device.type == "cuda" else 1), _free(device)
+    whole, sharers = weight_bytes(info, str(options.dtype), options.quantization), ranks if device.type == "cuda" else 1
+    needed, free = whole * copies // sharers, _free(device)
     if needed <= free:
         return
-    remedies = []
-    if itemsize > 2 and needed // 2 <= free:
-        remedies.append(f"dtype='bfloat16', which needs {gib(needed / 2)}")
+    held = info.scheme.name if info.scheme else options.quantization or options.dtype
+    halved, quartered = weight_bytes(info, "bfloat16"), weight_bytes(info, "bfloat16", "int8")
+    smaller = {"dtype='bfloat16'": halved, "quantization='int8'": quartered}
+    smaller = {setting: size for setting, size in smaller.items() if size < whole}
+    remedies = [
+        f"{setting}, which needs {gib(size * copies / sharers)}"
+        for setting, size in smaller.items()
+        if size * copies // sharers <= free
+    ]
     if copies > 1 and (fewer := free * copies // needed):
         remedies.append(f"data_parallel_size={fewer}")
     if device.type == "cuda":
-        sizes = (size for size in architecture.tensor_parallel_sizes() if parameters * itemsize / size <= free)
+        sizes = (size for size in info.architecture.tensor_parallel_sizes() if whole * copies / size <= free)
         remedies += [f"tensor_parallel_size={size}, on as many such GPUs" for size in sizes][:1]
-        if 2 * parameters <= _free(torch.device("cpu")):
+        if min(whole, halved) * copies <= _free(torch.device("cpu")):
             remedies.append("device='cpu' with dtype='bfloat16', which is far slower")
-    advice = "; or ".join(remedies) or f"a machine with {gib(2 * parameters / copies)} free, and dtype='bfloat16'"
+    least = f"a machine with {gib(quartered)} free" + (", and quantization='int8'" if smaller else "")
     raise UsageError(
-        f"The weights of {config.model.name} need {gib(needed)} of memory in {options.dtype}, but {device} has "
-        f"{gib(free)} free. They would fit with {advice}."
+        f"The weights of {info.name} need {gib(needed)} of memory in {held}, but {device} has "
+        f"{gib(free)} free. They would fit with {'; or '.join(remedies) or least}."
     )
 
 

@@ -11,7 +11,7 @@ from diffulex.config import Config
 from diffulex.engine.fit import available_ram
 from diffulex.engine.graphs import Graphs, Recorder, cuda_recorder
 from diffulex.engine_options import MAX_BLOCK_SIZE
-from diffulex.kernels import Experts, Model, Pool, select_ops
+from diffulex.kernels import Experts, Linear, Model, Pool, select_ops
 from diffulex.kernels.batch import Batch, upload
 from diffulex.kernels.selfcheck import Comparison, Heads, Mixture
 from diffulex.loading import load_model
@@ -129,21 +129,31 @@ class Runner:
 
     def _check_kernels(self) -> None:
         """Raise KernelError unless the ops agree with their twins on this model's shapes."""
-        info = self.config.model
+        info, options = self.config.model, self.config.options
         layers = info.architecture.layers
         heads = [
             Heads(shape, len(layer.attention.rope.frequencies), layer.attention.values_from_keys)
             for shape, layer in zip(self.model.attention_shapes, layers, strict=True)
         ]
         specs = [layer.experts for layer in layers if layer.experts]
-        held = [module for module in cast(nn.Module, self.model).modules() if isinstance(module, Experts)]
+        modules = list(cast(nn.Module, self.model).modules())
+        held = [module for module in modules if isinstance(module, Experts)]
+        matrices = [(each.weight.format, each.weight.inputs) for each in modules if isinstance(each, Linear)]
         mixtures = [
-            Mixture(spec.count, spec.per_token, experts.width, experts.activation)
+            Mixture(
+                spec.count,
+                spec.per_token,
+                experts.width,
+                experts.activation,
+                (experts.gate_up.format, experts.down.format),
+            )
             for spec, experts in zip(specs, held, strict=True)
         ]
         with self._running():
             comparison = Comparison(self.ops, self.device, self.dtype)
-            comparison.model(heads, mixtures, info.hidden_size, info.vocab_size, self.config.options.page_size)
+            comparison.model(
+                heads, mixtures, info.hidden_size, info.vocab_size, options.page_size, matrices, options.kv_cache_dtype
+            )
 
     def _forward(self, batch: Batch) -> Tensor:
         assert self.pool is not None, "allocate() comes first"

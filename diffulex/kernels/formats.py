@@ -1,6 +1,7 @@
 """The formats in which a weight matrix is stored, and the conversions to and from floats."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -74,6 +75,19 @@ class Format:
 
     def row_bytes(self, inputs: int) -> int:
         return sum(length * dtype.itemsize for length, dtype in self.planes(inputs).values())
+
+    def narrowed(self, columns: slice) -> "Format | None":
+        """The format that holds those columns exactly, if one can. A cut through a group makes the groups smaller."""
+        unit = math.gcd(self.group or 0, columns.start, columns.stop)
+        return None if unit % self.per_byte else replace(self, group=self.group and unit)
+
+    def narrow(self, planes: Planes, columns: slice, group: int | None) -> Planes:
+        """Those columns of the planes, with a scale for each `group` of them, as `narrowed` has it."""
+        kept = {**planes, "values": planes["values"][:, columns.start // self.per_byte : columns.stop // self.per_byte]}
+        if self.group and group:
+            covering = torch.arange(columns.start, columns.stop, group) // self.group
+            kept |= {name: planes[name][:, covering] for name in ("scales", "zeros") if name in planes}
+        return kept
 
     def decode(self, planes: Planes) -> Tensor:
         """The weights of those rows: floats as they are stored, and the others in float32."""

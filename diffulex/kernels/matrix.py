@@ -136,6 +136,10 @@ class Matrix(nn.Module):
         """Its parameters, as the layout has them."""
         return self._parameters  # type: ignore[return-value]
 
+    @property
+    def nbytes(self) -> int:
+        return sum(plane.numel() * plane.itemsize for plane in self.planes.values())
+
     def is_plain(self, dtype: torch.dtype) -> bool:
         """Whether `planes["values"]` is W itself, in that dtype."""
         return not isinstance(self.layout, Tiled) and "values" in self.planes and self.planes["values"].dtype == dtype

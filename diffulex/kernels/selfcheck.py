@@ -16,7 +16,7 @@ from diffulex.kernels.formats import Format
 from diffulex.kernels.linear import Activation, Experts, Linear
 from diffulex.kernels.matrix import Matrix
 from diffulex.kernels.ops import HeadNorms, Ops
-from diffulex.kernels.pool import AttentionShape, Pool
+from diffulex.kernels.pool import AttentionShape, KVDType, Pool
 from diffulex.kernels.torch import TorchOps
 from diffulex.sampling import BEST, RESULTS, SETTINGS, Settings
 
@@ -38,6 +38,8 @@ class Mixture(NamedTuple):
     picks: int
     width: int
     activation: Activation
+    formats: tuple[Format | None, Format | None] = (None, None)
+    """Of gate_up and down, if not the activations' own."""
 
 
 class KernelError(RuntimeError):
@@ -150,15 +152,22 @@ class Comparison:
         normed: bool = True,
         branching: bool = False,
         keys_as_values: bool = False,
+        kv_dtype: KVDType = "auto",
     ) -> None:
         batch, pages = random_batch(spans, page_size, self._generator)
-        pool, twin_pool = (Pool([shape], pages, page_size, self._dtype, d) for d in (self._device, batch.ids.device))
-        stored = twin_pool.layers[0].fill_(torch.nan)
+        devices = (self._device, batch.ids.device)
+        pool, twin_pool = (Pool([shape], pages, page_size, self._dtype, device, kv_dtype) for device in devices)
+        (twin_pool.scales or twin_pool.layers)[0].fill_(torch.nan)
+
+        def level() -> None:
+            for ours, theirs in zip(pool.layers + pool.scales, twin_pool.layers + twin_pool.scales, strict=True):
+                ours.copy_(theirs)
+
         for table, (start, _) in zip(batch.page_table, spans, strict=True):
             earlier = torch.arange(start)
             context = self._random(2, shape.kv_heads, start, shape.head_dim)
-            stored[:, :, table[earlier // page_size] * page_size + earlier % page_size] = context
-        pool.layers[0].copy_(stored)
+            twin_pool.write(0, table[earlier // page_size] * page_size + earlier % page_size, context)
+        level()
         if branching:
             slots = (batch.page_table[..., None] * page_size + torch.arange(page_size)).flatten(1)
             hidden = batch.anchors - 1
@@ -179,10 +188,16 @@ class Comparison:
         got = attention.write(0, self._there(qkv), rotation, moved_norms)
         queries = twin.write(0, qkv, self._twin.rotation(batch.positions, frequencies), norms)
         self._same("RoPE", got, queries)
-        self._same("K/V write", pool.layers[0].nan_to_num(-9), stored.nan_to_num(-9))
+        if pool.scales:
+            self._same("K/V scales", *(each.scales[0].nan_to_num(-9) * 127 for each in (pool, twin_pool)))
+            # Inputs that differ in their last bit may round to neighbouring integers.
+            steps = (pool.layers[0].cpu().float() - twin_pool.layers[0]).abs_().sub_(1).clamp_(min=0) / 127
+            self._same("K/V write", steps, torch.zeros_like(steps))
+        else:
+            self._same("K/V write", pool.layers[0].nan_to_num(-9), twin_pool.layers[0].nan_to_num(-9))
 
         # Equal inputs and scores of unit scale, or the softmax would magnify the rounding of the step above.
-        pool.layers[0].copy_(stored)
+        level()
         queries = (queries / (shape.scale * shape.head_dim**0.5)).contiguous()
         for wanted_only in (False, True):
             got = attention.read(0, self._there(queries), wanted_only=wanted_only)
@@ -216,19 +231,31 @@ class Comparison:
             ) from None
 
     def model(
-        self, heads: Sequence[Heads], mixtures: Sequence[Mixture], hidden: int, vocab_size: int, page_size: int
+        self,
+        heads: Sequence[Heads],
+        mixtures: Sequence[Mixture],
+        hidden: int,
+        vocab_size: int,
+        page_size: int,
+        matrices: Sequence[tuple[Format, int]] = (),
+        kv_dtype: KVDType = "auto",
     ) -> None:
-        """Every op that a model of these shapes uses."""
+        """Every op that a model of these shapes uses. `matrices` has the format and inputs of its linear layers."""
         self.norms(5, hidden)
         self.linear(5, hidden, 64)
+        for format, inputs in dict.fromkeys(matrices):
+            for rows in () if format == Format.of(self._dtype) else (5, 70):
+                self.linear(rows, inputs, 72, format=format)
         self.act_mul(5, hidden)
         self.sample(vocab_size, vocab_size - 1)
-        for count, picks, width, activation in dict.fromkeys(mixtures):
+        for count, picks, width, activation, formats in dict.fromkeys(mixtures):
             for rows in (5, 70):  # Few picks and many take different tiles.
-                self.experts(rows, hidden, width, 3, 2, activation)
+                self.experts(rows, hidden, width, 3, 2, activation, formats)
                 self.experts(rows, 64, 64, count, picks, activation)  # All experts at full size would take long.
         for shape, pairs, keys_as_values in dict.fromkeys(heads):
-            compare = functools.partial(self.attention, shape, pairs=pairs, keys_as_values=keys_as_values)
+            compare = functools.partial(
+                self.attention, shape, pairs=pairs, keys_as_values=keys_as_values, kv_dtype=kv_dtype
+            )
             compare([(0, 37), (20, 21)], page_size)
             compare([(0, 37), (20, 21)], page_size, branching=True)
             compare([(300, 304)], page_size, normed=False)  # Long enough to split the keys.

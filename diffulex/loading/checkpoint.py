@@ -9,6 +9,8 @@ from torch import Tensor
 from diffulex.errors import UsageError
 from diffulex.loading.files import read_config
 from diffulex.loading.hub import fetch
+from diffulex.loading.quantized import decoded
+from diffulex.loading.schemes import read_scheme
 from diffulex.loading.tensor_files import Stored, read_tensors, unwrapped
 from diffulex.models.info import Location
 from diffulex.models.source import Index, check_shape
@@ -51,7 +53,12 @@ def has_weights(location: Location) -> bool:
 
 
 def open_checkpoint(location: Location) -> Tensors:
-    return _open(f"The checkpoint {location.name}", location, _CHECKPOINT_FILES)
+    """A quantised checkpoint reads like the float one that it stands for."""
+    scheme, tensors = (
+        read_scheme(location.folder),
+        _open(f"The checkpoint {location.name}", location, _CHECKPOINT_FILES),
+    )
+    return tensors if scheme is None else Tensors(tensors.owner, decoded(tensors.owner, tensors.stored, scheme))
 
 
 def open_adapter(location: Location) -> Tensors:

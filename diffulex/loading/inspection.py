@@ -9,15 +9,16 @@ from diffulex.loading.adapter import ADAPTER_CONFIG, adapted_architecture, inspe
 from diffulex.loading.checkpoint import has_weights
 from diffulex.loading.files import read_config
 from diffulex.loading.hub import locate, short_name
+from diffulex.loading.schemes import MODELOPT_CONFIG, read_scheme
 from diffulex.loading.special_tokens import resolve_mask, resolve_stops
 from diffulex.loading.tokenizer import TOKENIZER_FILES, read_tokenizer
 from diffulex.models.config_file import ConfigFile
 from diffulex.models.config_keys import check_unread
 from diffulex.models.families import detect_family, family_named
 from diffulex.models.family import Family
-from diffulex.models.info import AdapterInfo, Location, ModelInfo
+from diffulex.models.info import AdapterInfo, Location, ModelInfo, Scheme
 
-_SMALL_FILES = ("config.json", "generation_config.json", ADAPTER_CONFIG, *TOKENIZER_FILES)
+_SMALL_FILES = ("config.json", "generation_config.json", MODELOPT_CONFIG, ADAPTER_CONFIG, *TOKENIZER_FILES)
 _DTYPES: dict[str, DType] = {"float32": "float32", "float16": "float16"}
 
 
@@ -26,6 +27,7 @@ def inspect_model(model: str, options: EngineOptions) -> ModelInfo:
     named = None if options.model_name is None else family_named(options.model_name)
     location, adapter = _model_and_adapter(model, options)
     config = _model_config(location)
+    scheme = _scheme(location, config, options)
     generation = read_config(location.folder / "generation_config.json", optional=True)
     family = named or detect_family(config)
     architecture = family.architecture(config)
@@ -73,6 +75,7 @@ def inspect_model(model: str, options: EngineOptions) -> ModelInfo:
         location=location,
         tokenizer_location=tokenizer_location,
         adapter=adapter,
+        scheme=scheme,
     )
 
 
@@ -88,7 +91,7 @@ def _model_and_adapter(model: str, options: EngineOptions) -> tuple[Location, Ad
         if (location.folder / ADAPTER_CONFIG).exists():
             warn(f"{model} holds an adapter beside its weights. It is applied only if you give it as lora_path too.")
         return location, None
-    lora = location if options.lora_path == model else locate(options.lora_path, "adapter", _SMALL_FILES[2:])
+    lora = location if options.lora_path == model else locate(options.lora_path, "adapter", _SMALL_FILES[3:])
     _require(lora, ADAPTER_CONFIG, "an adapter")
     return location, inspect_adapter(lora)
 
@@ -123,10 +126,18 @@ def _require(location: Location, file: str, kind: str) -> None:
 
 def _model_config(location: Location) -> ConfigFile:
     _require(location, "config.json", "a checkpoint")
-    config = read_config(location.folder / "config.json")
-    if "quantization_config" in config:
-        raise config.error("it has a quantization_config, and quantized weights are not supported")
-    return config
+    return read_config(location.folder / "config.json")
+
+
+def _scheme(location: Location, config: ConfigFile, options: EngineOptions) -> Scheme | None:
+    config.read.add("quantization_config")
+    scheme = read_scheme(location.folder)
+    if scheme and options.quantization:
+        raise UsageError(
+            f"{location.name} is quantised already ({scheme.name}), and loads without the option quantization.",
+            field="quantization",
+        )
+    return scheme
 
 
 def _trained_strategies(family: Family, adapter: AdapterInfo | None) -> tuple[str, ...]:

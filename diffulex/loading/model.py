@@ -1,7 +1,10 @@
 """Building a decoder with its weights."""
 
+from collections.abc import Mapping
+
 import torch
 
+from diffulex.errors import warn
 from diffulex.kernels import Ops
 from diffulex.kernels.formats import Kind
 from diffulex.loading.checkpoint import open_checkpoint
@@ -10,7 +13,7 @@ from diffulex.models.architecture import Architecture
 from diffulex.models.decoder import Decoder
 from diffulex.models.info import ModelInfo
 from diffulex.models.shard import WHOLE, Shard
-from diffulex.models.source import Adapter, TensorSource
+from diffulex.models.source import Adapter, Coded, TensorSource, some_of
 from diffulex.models.weights import Weights
 
 
@@ -27,9 +30,12 @@ def load_model(
     """Read this rank's share of the checkpoint and its adapter. A tensor that is missing or left over is an error."""
     source = open_checkpoint(info.location)
     lora = LoRA(info.adapter, source, info.architecture) if info.adapter else None
+    adapted = lora.source if lora else source
+    # An adapter that can't run beside a matrix has put a float one in its place.
+    lost = dict.fromkeys(n for n, t in source.stored.items() if t.coded and not t.coded.format.is_float)
     model = build_model(
         info.architecture,
-        lora.source if lora else source,
+        adapted,
         ops=ops,
         device=device,
         dtype=dtype,
@@ -37,6 +43,7 @@ def load_model(
         merge_lora=merge_lora,
         shard=shard,
         quantization=quantization,
+        coded=lost | {name: tensor.coded for name, tensor in adapted.stored.items() if tensor.coded},
     )
     if lora:
         lora.check_all_used()
@@ -54,7 +61,16 @@ def build_model(
     merge_lora: bool = False,
     shard: Shard = WHOLE,
     quantization: Kind | None = None,
+    coded: Mapping[str, Coded | None] | None = None,
 ) -> Decoder:
     """`load_model` for weights from anywhere."""
-    weights = Weights(source, torch.device(device), dtype, shard, adapter, merge_lora, quantization)
-    return Decoder(architecture, weights, ops).eval()
+    weights = Weights(source, torch.device(device), dtype, shard, adapter, merge_lora, quantization, coded)
+    model = Decoder(architecture, weights, ops).eval()
+    if weights.expanded and shard.rank == 0:
+        size = sum(matrix.nbytes for matrix in weights.expanded.values()) * shard.size
+        warn(
+            f"Some quantised weights are expanded to floats, which take {size / 2**20:,.1f} MiB: "
+            f"{some_of(weights.expanded)}. That happens to a router, to a matrix that an adapter must be merged into, "
+            "to joined matrices whose formats differ, and where ranks would split a byte."
+        )
+    return model

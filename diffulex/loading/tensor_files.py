@@ -17,8 +17,17 @@ from torch import Tensor
 
 from diffulex.errors import UsageError
 from diffulex.loading.files import lfs_hint
+from diffulex.models.source import Coded
 
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_CODES = {
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "F8_E4M3": torch.float8_e4m3fn,
+}
+"""What a quantised checkpoint holds besides."""
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module|module)\.")
 
 
@@ -28,6 +37,15 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
     rows: Callable[[int, int], Tensor]
     """Reads from one index of the first axis up to another. The result must not be changed."""
+    dtype: torch.dtype | None = None
+    """In its file, if it comes straight from one."""
+    codes: Callable[[int, int], Tensor] | None = None
+    """`rows` for a tensor in a file, which needn't hold floats."""
+    coded: Coded | None = None
+    """The same matrix as a quantised checkpoint holds it."""
+
+    def raw(self, start: int, stop: int) -> Tensor:
+        return (self.codes or self.rows)(start, stop)
 
     def whole(self) -> Tensor:
         """A float32 copy."""
@@ -63,13 +81,12 @@ class _Safetensors:
         data, found = self._file.tell(), {}
         for name, entry in header.items():
             shape, offset = tuple(entry["shape"]), data + entry["data_offsets"][0]
-            found[name] = Stored(shape, functools.partial(self._rows, name, entry["dtype"], shape, offset))
+            dtype = (_DTYPES | _CODES).get(entry["dtype"], entry["dtype"])
+            found[name] = _stored(self._path, name, shape, dtype, functools.partial(self._rows, dtype, shape, offset))
         return found
 
-    def _rows(self, name: str, dtype: str, shape: tuple[int, ...], offset: int, start: int, stop: int) -> Tensor:
-        if dtype not in _DTYPES:
-            raise _quantized(self._path, name, dtype)
-        rows = torch.empty(stop - start, *shape[1:], dtype=_DTYPES[dtype])
+    def _rows(self, dtype: torch.dtype, shape: tuple[int, ...], offset: int, start: int, stop: int) -> Tensor:
+        rows = torch.empty(stop - start, *shape[1:], dtype=dtype)
         self._file.seek(offset + start * math.prod(shape[1:]) * rows.itemsize)
         if self._file.readinto(rows.view(torch.uint8).numpy().data) != rows.nbytes:
             raise UsageError(f"{self._path} was cut short while it was being read.")
@@ -89,15 +106,27 @@ def _pickled(path: Path) -> dict[str, Stored]:
         raise UsageError(f"{path} must hold a plain state dict, with a tensor under each name.")
 
     def rows(name: str, start: int, stop: int) -> Tensor:
-        if tensors[name].dtype not in _DTYPES.values():
-            raise _quantized(path, name, tensors[name].dtype)
-        return tensors[name].detach()[start:stop]
+        return torch.atleast_1d(tensors[name].detach())[start:stop]
 
-    return {name: Stored(tuple(tensor.shape), functools.partial(rows, name)) for name, tensor in tensors.items()}
+    return {
+        name: _stored(path, name, tuple(t.shape), t.dtype, functools.partial(rows, name)) for name, t in tensors.items()
+    }
 
 
-def _quantized(path: Path, name: str, dtype: object) -> UsageError:
-    return UsageError(f"{path} stores {name} as {dtype}. Quantized weights are not supported.")
+def _stored(
+    path: Path, name: str, shape: tuple[int, ...], dtype: torch.dtype | str, read: Callable[[int, int], Tensor]
+) -> Stored:
+    label = next((code for code in _CODES if _CODES[code] == dtype), dtype)
+
+    def refuse(start: int, stop: int) -> Tensor:
+        raise UsageError(
+            f"{path} stores {name} as {label}. Quantized weights need their scales, and a quantization_config of "
+            "compressed-tensors or ModelOpt in config.json."
+        )
+
+    if isinstance(dtype, str):
+        return Stored(shape, refuse)
+    return Stored(shape, read if dtype in _DTYPES.values() else refuse, dtype, read)
 
 
 def _damaged(path: Path, cause: object) -> UsageError:

@@ -38,6 +38,17 @@ class AdapterInfo:
         return int(self.settings["r"])
 
 
+@dataclass(frozen=True)
+class Scheme:
+    """How a quantised checkpoint holds its matrices, as its config says."""
+
+    name: str
+    bits: int
+    """Of a weight, in the smallest of its formats."""
+    blocks: tuple[tuple[int, int], ...]
+    """The outputs and inputs that share a scale, where that is neither one row nor the whole matrix."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelInfo(ModelFacts):
     """Resolved once, before any worker starts. Plain and picklable."""
@@ -55,3 +66,4 @@ class ModelInfo(ModelFacts):
     location: Location
     tokenizer_location: Location
     adapter: AdapterInfo | None = None
+    scheme: Scheme | None = None

@@ -1,12 +1,13 @@
 """Where a decoder's weights come from."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
 
 from diffulex.errors import UsageError
+from diffulex.kernels.formats import Format, Planes
 
 Index = tuple[slice, ...]
 
@@ -18,6 +19,15 @@ class TensorSource(Protocol):
 
     def copy(self, name: str, shape: tuple[int, ...], index: Index, out: Tensor) -> None:
         """Fill `out` with `tensor[index]`, or raise UsageError if there is no such tensor of that shape."""
+
+
+@dataclass(frozen=True)
+class Coded:
+    """A matrix as a quantised checkpoint holds it."""
+
+    format: Format
+    rows: Callable[[int, int], Planes]
+    """Reads from one row up to another."""
 
 
 @dataclass(frozen=True)

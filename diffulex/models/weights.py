@@ -1,6 +1,6 @@
 """Turns a source's tensors into parameters: cuts out a rank's share, packs matrices, and applies an adapter."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from itertools import chain
@@ -13,7 +13,7 @@ from diffulex.kernels.formats import Format, Kind
 from diffulex.kernels.linear import Linear
 from diffulex.kernels.matrix import Matrix, chunks, frozen
 from diffulex.models.shard import Shard
-from diffulex.models.source import Adapter, Index, LowRank, TensorSource, some_of
+from diffulex.models.source import Adapter, Coded, Index, LowRank, TensorSource, some_of
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,9 @@ class Weights:
         adapter: Adapter | None = None,
         merge_adapter: bool = False,
         quantization: Kind | None = None,
+        coded: Mapping[str, Coded | None] | None = None,
     ) -> None:
+        """`coded` has a quantised checkpoint's matrices by name, with None for those that an adapter has changed."""
         self.device = device
         self.dtype = dtype
         self.shard = shard
@@ -71,7 +73,10 @@ class Weights:
         self._adapter = adapter
         self._merge_adapter = merge_adapter
         self._format = Format(quantization, rounds_inputs=True) if quantization else Format.of(dtype)
+        self._coded = coded or {}
         self._used: set[str] = set()
+        self.expanded: dict[str, Matrix] = {}
+        """The matrices of a quantised checkpoint that had to be held as floats, each under the path of one part."""
 
     def __contains__(self, name: str) -> bool:
         return name in self._source.names
@@ -89,7 +94,7 @@ class Weights:
 
     def table(self, part: Submatrix) -> Matrix:
         """An embedding, as the source has it."""
-        matrix = self._matrix([[part]], [[None]], self._format)
+        matrix = self._matrix([[part]], [[None]])
         matrix.is_table = True
         return matrix
 
@@ -106,20 +111,21 @@ class Weights:
         for part, change in zip(chain(*experts), chain(*changes), strict=True):
             if change is not None and change.bias is not None:
                 raise UsageError(f"The adapter's lora_bias is not supported on {part.path}, which can't have a bias.")
-        return self._matrix(experts, changes, self._format, stacked=True)
+        return self._matrix(experts, changes, stacked=True)
 
     def linear(self, *parts: Submatrix, bias: bool = False, dtype: torch.dtype | None = None) -> nn.Module:
         """One layer whose output is the parts' outputs, side by side. With a `dtype` it is never quantised."""
         changes = [self._change(part) for part in parts]
-        merged = changes if self._merge_adapter else [None] * len(parts)
-        matrix = self._matrix([parts], [merged], Format.of(dtype) if dtype else self._format)
-        return self._layer(matrix, parts, changes, bias, dtype or self.dtype)
+        merge = self._merges(parts)
+        matrix = self._matrix([parts], [changes if merge else [None] * len(parts)], dtype)
+        return self._layer(matrix, parts, changes, bias, dtype or self.dtype, merge)
 
     def tied_linear(self, part: Submatrix, embedding: Submatrix, table: Matrix) -> nn.Module:
         """A layer that shares the embedding's table, unless a merged adapter changes it."""
-        if (change := self._change(part)) is not None and self._merge_adapter:
-            table = self._matrix([[embedding]], [[change]], self._format)
-        return self._layer(table, [part], [change], False, self.dtype)
+        change, merge = self._change(part), self._merges([embedding])
+        if change is not None and merge:
+            table = self._matrix([[embedding]], [[change]])
+        return self._layer(table, [part], [change], False, self.dtype, merge)
 
     def check_all_used(self, ignored: Sequence[str]) -> None:
         left = [
@@ -139,21 +145,54 @@ class Weights:
             return None
         return self._adapter.take(part.path, part.shape, part.index[0], slice(None))
 
+    def _merges(self, parts: Sequence[Submatrix]) -> bool:
+        """Rounding a checkpoint's quantised weights again would lose most of an adapter, so there it runs apart."""
+        return self._merge_adapter and self._stored_format(parts) is None
+
+    def _stored_format(self, parts: Sequence[Submatrix]) -> Format | None:
+        """The one format that holds all these parts as a quantised checkpoint has them, if it saves memory."""
+        found = [(self._coded.get(f"{part.path}.weight"), part.index[1]) for part in parts]
+        formats = {coded and coded.format.narrowed(columns) for coded, columns in found}
+        format = formats.pop() if len(formats) == 1 else None
+        return None if format and format.is_float and self.dtype != torch.float32 else format
+
+    def _is_quantized(self, part: Submatrix) -> bool:
+        name = f"{part.path}.weight"
+        return name in self._coded and ((coded := self._coded[name]) is None or not coded.format.is_float)
+
     def _matrix(
         self,
         layers: Sequence[Sequence[Submatrix]],
         changes: Sequence[Sequence[LowRank | None]],
-        format: Format,
+        dtype: torch.dtype | None = None,
         stacked: bool = False,
     ) -> Matrix:
+        every = list(chain(*layers))
+        stored = None if dtype or any(chain(*changes)) else self._stored_format(every)
+        format = Format.of(dtype) if dtype else stored or self._format
         outputs, inputs = sum(part.size[0] for part in layers[0]), layers[0][0].size[1]
         matrix = Matrix(outputs, inputs, format, experts=len(layers) if stacked else None, device=self.device)
         for index, parts in enumerate(layers):
             start = 0
             for part, change in zip(parts, changes[index], strict=True):
-                self._fill(matrix, start, index if stacked else None, part, change)
+                if stored:
+                    self._transfer(matrix, start, index if stacked else None, part)
+                else:
+                    self._fill(matrix, start, index if stacked else None, part, change)
                 start += part.size[0]
+        if not stored and (quantized := next(filter(self._is_quantized, every), None)):
+            self.expanded[quantized.path] = matrix
         return matrix
+
+    def _transfer(self, matrix: Matrix, start: int, expert: int | None, part: Submatrix) -> None:
+        """Copy a quantised checkpoint's rows without decoding them."""
+        (kept, columns), name = part.index, f"{part.path}.weight"
+        coded = self._coded[name]
+        assert coded is not None
+        self.copy(name, part.shape, (slice(0, 0), columns), self.empty(0, matrix.inputs))  # Checks its shape.
+        for rows in chunks(kept, part.shape[1]):
+            planes = coded.format.narrow(coded.rows(rows.start, rows.stop), columns, matrix.format.group)
+            matrix.store(start + rows.start - kept.start, planes, expert)
 
     def _fill(self, matrix: Matrix, start: int, expert: int | None, part: Submatrix, change: LowRank | None) -> None:
         kept, columns = part.index
@@ -188,6 +227,7 @@ class Weights:
         changes: Sequence[LowRank | None],
         bias: bool,
         dtype: torch.dtype,
+        merged: bool,
     ) -> nn.Module:
         offsets = None
         if bias or any(change and change.bias is not None for change in changes):
@@ -195,7 +235,7 @@ class Weights:
             # Ranks that split the columns add up their outputs, and the bias must count once.
             offsets = whole.to(dtype) * (parts[0].kept_columns is None or self.shard.rank == 0)
         layer = Linear(matrix, offsets)
-        if self._merge_adapter or not any(changes):
+        if merged or not any(changes):
             return layer
         down = torch.cat([change.down[:, parts[0].index[1]] for change in changes if change])
         ups = (c.scale * c.up if c else torch.zeros(p.size[0], 0) for p, c in zip(parts, changes, strict=True))

@@ -13,7 +13,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from diffulex.kernels import AttentionShape, Experts, Format, HeadNorms, Matrix, Pool
+from diffulex.kernels import AttentionShape, Experts, Format, HeadNorms, Linear, Matrix, Pool
 from diffulex.kernels.gpu import TritonOps
 from diffulex.kernels.selfcheck import random_batch
 from diffulex.sampling import Settings
@@ -56,10 +56,10 @@ def compile_instead_of_launching(capability):
     triton.JITFunction.run = run
 
 
-def attend(ops, dtype, span, values=True, **sizes):
+def attend(ops, dtype, span, values=True, kv_dtype="auto", **sizes):
     shape = AttentionShape(scale=1.0, **sizes)
     batch, pages = random_batch([span], 32, torch.Generator())
-    attention = ops.attention(batch, Pool([shape], pages, 32, dtype, torch.device("cpu")))
+    attention = ops.attention(batch, Pool([shape], pages, 32, dtype, torch.device("cpu"), kv_dtype))
     qkv = torch.zeros(len(batch.ids), (shape.heads + (1 + values) * shape.kv_heads) * shape.head_dim, dtype=dtype)
     gains = torch.ones(shape.head_dim, dtype=dtype)
     norms = None if shape.heads == 28 else HeadNorms(eps=1e-6, q_weight=gains, k_weight=gains, values=not values)
@@ -67,11 +67,17 @@ def attend(ops, dtype, span, values=True, **sizes):
     attention.read(0, attention.write(0, qkv, rotation, norms))
 
 
-def route(ops, dtype, rows, activation):
+def route(ops, dtype, rows, activation, format=None):
     with torch.device("meta"):
-        format = Format.of(dtype)
+        format = format or Format.of(dtype)
         experts = Experts(Matrix(1024, 2048, format, experts=256), Matrix(2048, 512, format, experts=256), activation)
         ops.experts(torch.zeros(rows, 2048, dtype=dtype), experts, torch.zeros(rows, 8).long(), torch.zeros(rows, 8))
+
+
+def multiply(ops, dtype, rows, format):
+    with torch.device("meta"):
+        ops.pack(layer := Linear(Matrix(4096, 2816, format), torch.zeros(4096, dtype=dtype)))
+        layer(torch.zeros(rows, 2816, dtype=dtype))
 
 
 def main():
@@ -92,6 +98,11 @@ def main():
     route(ops, torch.bfloat16, 32, "silu")
     route(ops, torch.bfloat16, 1024, "gelu_tanh")
     route(ops, torch.float32, 32, "silu")
+    attend(ops, torch.bfloat16, (1024, 1056), kv_dtype="int8", heads=28, kv_heads=4, head_dim=128)
+    multiply(ops, torch.bfloat16, 32, Format("int8"))
+    multiply(ops, torch.bfloat16, 1024, Format("fp8", 128))
+    multiply(ops, torch.float16, 32, Format("fp4", 16))
+    route(ops, torch.bfloat16, 32, "silu", Format("int4", 32, True, torch.bfloat16))
 
 
 if __name__ == "__main__":

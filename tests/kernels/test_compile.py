@@ -34,4 +34,4 @@ def test_every_kernel_compiles(capability):
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY
     assert {kernel["stack"] for kernel in kernels if kernel["name"] == "_sample"} == {0}
     assert not any(kernel["tf32"] for kernel in kernels)
-    assert {kernel["name"] for kernel in kernels if kernel["mma"]} == {"_attend", "_grouped_product"}
+    assert {kernel["name"] for kernel in kernels if kernel["mma"]} == {"_attend", "_grouped_product", "_product"}

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from diffulex.kernels import AttentionShape
+from diffulex.kernels import AttentionShape, Format
 from diffulex.kernels.selfcheck import Comparison, Heads, KernelError, Mixture
 from diffulex.kernels.torch import TorchOps
 from support import engine_of, load
@@ -36,6 +36,33 @@ def test_experts(compare, case):
     compare.experts(*case)
 
 
+@pytest.mark.parametrize(
+    "format",
+    [
+        Format("bfloat16"),
+        Format("int8"),
+        Format("int8", 8, zero_points=True),
+        Format("fp8"),
+        Format("fp8", 64, scale_dtype=torch.bfloat16),
+        Format("int4", 32, scale_dtype=torch.float16),
+        Format("int4", 24, zero_points=True),
+        Format("fp4", 16),
+    ],
+    ids=lambda format: f"{format.kind}-{format.group}",
+)
+def test_products_in_each_format(triton_ops, device, format):
+    compare = Comparison(triton_ops, device, torch.bfloat16 if format.zero_points else torch.float32)
+    inputs = 3 * (format.group or 24)
+    compare.linear(0, inputs, 8, format=format)
+    compare.linear(70 if format.group is None else 5, inputs, 40, format=format)
+    compare.experts(3, inputs, format.group or 20, 2, 1, "silu", (format, format))
+
+
+@pytest.mark.parametrize("branching", [False, True])
+def test_attention_over_an_int8_pool(compare, branching):
+    compare.attention(shape(4, 2, 24, window=20), [(0, 9), (30, 34)], 4, branching=branching, kv_dtype="int8")
+
+
 def test_experts_with_more_picks_than_one_scan(triton_ops, device):
     Comparison(triton_ops, device, torch.float32).experts(400, 16, 16, 4, 3, "silu")
 
@@ -60,7 +87,7 @@ def test_attention(compare, layer, spans, page_size, extras):
 @pytest.mark.slow
 @torch.inference_mode()
 def test_the_start_up_check_passes(triton_ops, device):
-    with load("llada2", kernels="triton", device=device.type) as llm:
+    with load("llada2", kernels="triton", device=device.type, quantization="fp8", kv_cache_dtype="int8") as llm:
         engine_of(llm).runner._check_kernels()
 
 

@@ -11,7 +11,8 @@ from diffulex.kernels.batch import Batch
 from diffulex.kernels.gpu import pointwise, sampler
 from diffulex.kernels.gpu.attention import TritonAttention
 from diffulex.kernels.gpu.experts import grouped_mlp
-from diffulex.kernels.linear import Activation, Experts
+from diffulex.kernels.gpu.products import Decoding
+from diffulex.kernels.linear import Activation, Experts, multiplied
 from diffulex.kernels.ops import Attention, Ops
 from diffulex.kernels.pool import Pool
 
@@ -21,7 +22,8 @@ class TritonOps(Ops):
     capturable = True
 
     def pack(self, model: nn.Module) -> None:
-        """cuBLAS and the grouped product read the weights as they are."""
+        for matrix in multiplied(model):
+            matrix.lay_out(Decoding())
 
     def norm(self, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
         return pointwise.add_norm(x, None, weight, eps)[0]

@@ -29,6 +29,7 @@ _KEYS_PER_SPLIT = 128
 def _attend(
     queries_ptr: tl.tensor,
     pool_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
     owners_ptr: tl.tensor,
     starts_ptr: tl.tensor,
     table_ptr: tl.tensor,
@@ -86,7 +87,10 @@ def _attend(
         slots = tl.load(table_ptr + keys // PAGE, keys < high, 0) * PAGE + keys % PAGE
         # Slots from `high` on may hold NaN, which a zero weight would not cancel, so they are never loaded.
         at, stored = slots[:, None] * DIM + dims, (keys < high)[:, None] & (dims < DIM)
-        k = tl.load(keys_ptr + at, stored, 0.0)
+        k = tl.load(keys_ptr + at, stored, 0)
+        if scales_ptr is not None:
+            steps_ptr = scales_ptr + kv_head * pool_slots + slots
+            k = (k.to(tl.float32) * tl.load(steps_ptr, keys < high, 0.0)[:, None]).to(q.dtype)
         # `high` is the largest bound or a whole number of blocks, so this hides the keys that weren't loaded too.
         visible = keys[None, :] < see[:, None]
         if WINDOW is not None:
@@ -98,7 +102,10 @@ def _attend(
         shift = tl.where(top == float("-inf"), 0.0, top)
         weights, decay = tl.exp2(scores - shift[:, None]), tl.exp2(peak - shift)
         total = total * decay + tl.sum(weights, 1)
-        v = tl.load(values_ptr + at, stored, 0.0)
+        v = tl.load(values_ptr + at, stored, 0)
+        if scales_ptr is not None:
+            steps = tl.load(steps_ptr + pool_slots.to(tl.int64) * KV_HEADS, keys < high, 0.0)
+            v = (v.to(tl.float32) * steps[:, None]).to(q.dtype)
         mixed = tl.dot(weights.to(v.dtype), v, mixed * decay[:, None], input_precision="ieee")
         peak = top
 
@@ -171,7 +178,9 @@ class TritonAttention(Attention):
 
     def write(self, layer: int, qkv: Tensor, rotation: Rotation, norms: HeadNorms | None = None) -> Tensor:
         pool = self._pool
-        return rotate_and_store(qkv, pool.shapes[layer], rotation, norms, self._batch.slots, pool.layers[layer])
+        return rotate_and_store(
+            qkv, pool.shapes[layer], rotation, norms, self._batch.slots, pool.layers[layer], self._scales(layer)
+        )
 
     def read(self, layer: int, queries: Tensor, *, wanted_only: bool = False) -> Tensor:
         batch, shape, pool = self._batch, self._pool.shapes[layer], self._pool.layers[layer]
@@ -185,6 +194,7 @@ class TritonAttention(Attention):
         _attend[(len(tiling.owners), shape.kv_heads, tiling.splits)](
             queries,
             pool,
+            self._scales(layer),
             tiling.owners,
             batch.starts,
             self._table,
@@ -214,3 +224,6 @@ class TritonAttention(Attention):
                 parts, stats, out, tiling.splits, shape.head_dim, _MAX_SPLITS, tiling.columns, enable_fp_fusion=True
             )
         return out.index_select(0, batch.rows) if wanted_only else out
+
+    def _scales(self, layer: int) -> Tensor | None:
+        return self._pool.scales[layer] if self._pool.scales else None

@@ -10,7 +10,9 @@ import triton.language as tl
 from torch import Tensor
 
 from diffulex.kernels.gpu.pointwise import gated
+from diffulex.kernels.gpu.products import arguments_of, weight_tile
 from diffulex.kernels.linear import Experts
+from diffulex.kernels.matrix import Matrix
 
 _SCAN = 1024
 
@@ -38,10 +40,15 @@ def _sort(
 @triton.jit
 def _grouped_product(
     x_ptr: tl.tensor,
-    weight_ptr: tl.tensor,
     out_ptr: tl.tensor,
     order_ptr: tl.tensor,
     bounds_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    zeros_ptr: tl.tensor,
+    divisors_ptr: tl.tensor,
+    KIND: tl.constexpr,
+    GROUP: tl.constexpr,
     EXPERTS: tl.constexpr,
     PICKS_PER_ROW: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -71,16 +78,21 @@ def _grouped_product(
     picks = tl.load(order_ptr + ranks, live, 0).to(tl.int64)[:, None]
 
     x_ptr += picks // PICKS_PER_ROW * INPUTS
-    weight_ptr += (expert.to(tl.int64) * (2 * OUTPUTS if GATED else OUTPUTS) + columns) * INPUTS
+    at, held = expert.to(tl.int64) * (2 * OUTPUTS if GATED else OUTPUTS) + columns, columns < OUTPUTS
     product = tl.zeros([ROWS, COLUMNS], tl.float32)
     up = tl.zeros([ROWS, COLUMNS], tl.float32)
     for first in range(0, INPUTS, DEPTH):
         depth = first + tl.arange(0, DEPTH)
         x = tl.load(x_ptr + depth[None, :], live[:, None] & (depth < INPUTS)[None, :], 0.0)
-        at, inside = weight_ptr + depth[:, None], (depth < INPUTS)[:, None] & (columns < OUTPUTS)
-        product = tl.dot(x, tl.load(at, inside, 0.0), product, input_precision="ieee")
+        weights = weight_tile(
+            values_ptr, scales_ptr, zeros_ptr, divisors_ptr, at, held, first, INPUTS, KIND, GROUP, DEPTH
+        )
+        product = tl.dot(x, weights.to(x.dtype), product, input_precision="ieee")
         if GATED:
-            up = tl.dot(x, tl.load(at + OUTPUTS * INPUTS, inside, 0.0), up, input_precision="ieee")
+            weights = weight_tile(
+                values_ptr, scales_ptr, zeros_ptr, divisors_ptr, at + OUTPUTS, held, first, INPUTS, KIND, GROUP, DEPTH
+            )
+            up = tl.dot(x, weights.to(x.dtype), up, input_precision="ieee")
     out = product.to(out_ptr.dtype.element_ty)
     if GATED:
         out = gated(out, up.to(out.dtype), GELU)
@@ -122,19 +134,18 @@ def grouped_mlp(x: Tensor, experts: Experts, chosen: Tensor, weights: Tensor) ->
     tiles = min(picks, picks // rows + experts.count)
     columns = 64
 
-    def product(inputs: Tensor, weight: Tensor, outputs: int, picks_per_row: int) -> Tensor:
+    def product(inputs: Tensor, weight: Matrix, outputs: int, picks_per_row: int) -> Tensor:
         result = x.new_empty(picks, outputs)
         _grouped_product[(tiles * triton.cdiv(outputs, columns),)](
             inputs,
-            weight,
             result,
             order,
             bounds,
+            **arguments_of(weight),
             EXPERTS=experts.count,
             PICKS_PER_ROW=picks_per_row,
-            INPUTS=inputs.shape[1],
             OUTPUTS=outputs,
-            GATED=weight.shape[1] == 2 * outputs,
+            GATED=weight.outputs == 2 * outputs,
             GELU=experts.activation == "gelu_tanh",
             EXPERT_LANES=triton.next_power_of_2(experts.count),
             ROWS=rows,
@@ -145,8 +156,8 @@ def grouped_mlp(x: Tensor, experts: Experts, chosen: Tensor, weights: Tensor) ->
         )
         return result
 
-    inner = product(x.contiguous(), experts.gate_up.planes["values"], experts.width, per_row)
-    outputs = product(inner, experts.down.planes["values"], hidden, 1)
+    inner = product(x.contiguous(), experts.gate_up, experts.width, per_row)
+    outputs = product(inner, experts.down, hidden, 1)
     width = min(triton.next_power_of_2(hidden), _SCAN)
     grid = (triton.cdiv(count, _SCAN // width), triton.cdiv(hidden, width))
     _weighted_sum[grid](

@@ -21,6 +21,7 @@ def _rotate_and_store(
     slots_ptr: tl.tensor,
     queries_ptr: tl.tensor,
     pool_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
     count: tl.tensor,
     pool_slots: tl.tensor,
     eps: tl.tensor,
@@ -59,8 +60,14 @@ def _rotate_and_store(
     if head < HEADS:
         tl.store(queries_ptr + (rows * HEADS + head) * DIM + dims, x.to(dtype), live)
     else:
-        slots = tl.load(slots_ptr + rows, rows < count, 0)
-        tl.store(pool_ptr + ((head - HEADS).to(tl.int64) * pool_slots + slots) * DIM + dims, x.to(dtype), live)
+        places = (head - HEADS).to(tl.int64) * pool_slots + tl.load(slots_ptr + rows, rows < count, 0)
+        if scales_ptr is not None:
+            x = x.to(dtype).to(tl.float32)
+            step = tl.div_rn(tl.max(tl.abs(x), 1)[:, None], 127.0)
+            tl.store(scales_ptr + places, step, rows < count)
+            # Adding 1.5 * 2^23 rounds half to even.
+            x = (tl.div_rn(x, tl.where(step == 0, 1.0, step)) + 12582912.0) - 12582912.0
+        tl.store(pool_ptr + places * DIM + dims, x.to(pool_ptr.dtype.element_ty), live)
 
 
 @triton.jit
@@ -77,7 +84,13 @@ def _weigh(
 
 
 def rotate_and_store(
-    qkv: Tensor, shape: AttentionShape, rotation: Rotation, norms: HeadNorms | None, slots: Tensor, pool: Tensor
+    qkv: Tensor,
+    shape: AttentionShape,
+    rotation: Rotation,
+    norms: HeadNorms | None,
+    slots: Tensor,
+    pool: Tensor,
+    scales: Tensor | None,
 ) -> Tensor:
     count = qkv.shape[0]
     queries = qkv.new_empty(count, shape.heads, shape.head_dim)
@@ -92,6 +105,7 @@ def rotate_and_store(
         slots,
         queries,
         pool,
+        scales,
         count,
         pool.shape[2],
         norms.eps if norms else 0.0,

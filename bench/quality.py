@@ -1,0 +1,101 @@
+"""What each format costs a causal model: how far its predictions on GSM8K's text lie from those in float32.
+
+python -m diffulex.bench.quality HuggingFaceTB/SmolLM2-135M-Instruct gsm8k/test.jsonl
+"""
+
+import argparse
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from diffulex.config import resolve_config
+from diffulex.engine.runner import Runner
+from diffulex.engine_options import EngineOptions
+from diffulex.kernels import Batch, Format
+from diffulex.kernels.linear import multiplied
+from diffulex.loading import inspect_model, load_tokenizer
+
+OPTIONS: list[dict[str, Any]] = [
+    {"dtype": "bfloat16"},
+    {"quantization": "int8"},
+    {"quantization": "fp8"},
+    {"kv_cache_dtype": "int8"},
+    {"quantization": "int8", "kv_cache_dtype": "int8"},
+]
+CHECKPOINTS = [Format("int8"), Format("int4", 32), Format("fp4", 16)]
+"""These stand in for quantised checkpoints: the layers are rounded to the nearest value, with no calibration."""
+
+
+def hidden_states(runner: Runner, texts: list[Tensor]) -> Iterator[Tensor]:
+    """One causal forward for each text."""
+    for ids in texts:
+        positions = torch.arange(len(ids))
+        runner.allocate(1, len(ids))
+        by_position = dict.fromkeys(("positions", "slots", "anchors", "rows"), positions)
+        starts, table = torch.tensor([0, len(ids)]), torch.tensor([[0]])
+        yield runner.forward(
+            Batch(
+                ids=ids,
+                see=positions + 1,
+                starts=starts,
+                page_table=table,
+                page_size=len(ids),
+                max_keys=len(ids),
+                **by_position,
+            )
+        )
+
+
+def predictions(runner: Runner, texts: list[Tensor]) -> Iterator[Tensor]:
+    return (runner.logits(hidden).float().log_softmax(1) for hidden in hidden_states(runner, texts))
+
+
+def distance(runner: Runner, texts: list[Tensor], exact: list[Tensor]) -> tuple[float, float]:
+    """The mean KL divergence from the exact predictions, in nats, and the share of equal top tokens."""
+    divergence = equal = 0.0
+    for theirs, ours in zip(exact, predictions(runner, texts), strict=True):
+        divergence += float((theirs.exp() * (theirs - ours)).sum())
+        equal += float((theirs.argmax(1) == ours.argmax(1)).sum())
+    count = sum(map(len, texts))
+    return divergence / count, equal / count
+
+
+def rounded(runner: Runner, format: Format) -> Runner:
+    for matrix in multiplied(cast(nn.Module, runner.model).get_submodule("layers")):
+        for expert in range(matrix.experts) if matrix.experts else [None]:
+            matrix.write(0, format.decode(format.encode(matrix.read(expert=expert))), expert)
+    return runner
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("problems", type=Path, help="JSON lines, each with a question and an answer")
+    parser.add_argument("--limit", type=int, default=16, help="how many problems to read")
+    args = parser.parse_args(arguments)
+
+    def runner(**options: Any) -> Runner:
+        return Runner(resolve_config(args.model, {"dtype": "float32", **options}))
+
+    tokenizer = load_tokenizer(inspect_model(args.model, EngineOptions()))
+    problems = map(json.loads, args.problems.read_text(encoding="utf-8").splitlines()[: args.limit])
+    texts = [torch.tensor(tokenizer.encode(f"Question: {p['question']}\nAnswer: {p['answer']}")) for p in problems]
+    exact = list(predictions(runner(), texts))
+    print(f"{sum(map(len, texts))} tokens\n\n| Format | Mean KL | Equal top tokens |\n|---|---|---|")
+
+    def report(label: str, candidate: Runner) -> None:
+        divergence, equal = distance(candidate, texts, exact)
+        print(f"| {label} | {divergence:.4f} | {equal:.1%} |", flush=True)
+
+    for options in OPTIONS:
+        report(", ".join(f'`{name}="{value}"`' for name, value in options.items()), runner(**options))
+    for format in CHECKPOINTS:
+        report(f"Layers in {format.kind}, a scale for each {format.group or 'row'}", rounded(runner(), format))
+
+
+if __name__ == "__main__":
+    main()
