@@ -19,6 +19,7 @@ def course(output):
 
 
 @every_pair
+@pytest.mark.slow
 def test_the_same_tokens_and_writes_in_no_more_forwards(shared, model, variant):
     llm, settings = shared(model, page_size=3), [{}, {"temperature": 0.3, "seed": 4, "max_nfe": 5}]
     plain, guessed = (
@@ -47,6 +48,7 @@ def test_it_saves_forwards(model, options):
     assert sum(output.nfe for output in outputs) < sum(output.steps for output in outputs)
 
 
+@pytest.mark.slow
 def test_three_guesses_need_at_most_45_percent_of_the_bundled_models_forwards():
     lines = (ROOT / "bench/demo/data/test.jsonl").read_text().splitlines()[:12]
     prompts = [f"Question: {json.loads(line)['question']}\nAnswer:" for line in lines]

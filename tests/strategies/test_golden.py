@@ -30,6 +30,7 @@ def test_with_split_spans_and_a_tight_pool(name, kernels):
 
 
 @pytest.mark.parametrize("name", DECODE_FILES)
+@pytest.mark.slow
 def test_with_speculation(name):
     file = decode_file(name)
     llm = load_for(file, page_size=5, speculative_steps=3)
@@ -38,6 +39,7 @@ def test_with_speculation(name):
 
 
 @pytest.mark.parametrize("checkpoint", ["llada", "dream"])
+@pytest.mark.slow
 def test_all_strategies_of_a_model_in_one_batch_and_preempted_at_every_step(checkpoint):
     files = [file for file in map(decode_file, DECODE_FILES) if file["checkpoint"] == checkpoint]
     for adapter in {file["adapter"] for file in files}:
