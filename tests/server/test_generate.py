@@ -128,4 +128,5 @@ def test_profiler_records_only_its_window_of_steps(start, tmp_path):
     assert server.post("/generate", **ASKED).json()["nfe"] > 5
     server.post("/stop_profile")
     (trace,) = (tmp_path / "traces").iterdir()
-    assert [event["name"] for event in json.loads(trace.read_text())["traceEvents"]].count("aten::embedding") == 3
+    events = [event["name"] for event in json.loads(trace.read_text())["traceEvents"]]
+    assert events.count("aten::cos") == 3  # a forward works out its rotation once
