@@ -45,7 +45,8 @@ class BatchSampler:
         return predictions
 
     def worst_case(self, runner: Head, hidden: Tensor) -> None:
-        rows, switches = range(len(hidden)), dict[str, Any].fromkeys(_SWITCHES, True)
+        rows = range(len(hidden))
+        switches: dict[str, Any] = dict.fromkeys(_SWITCHES, True)
         wants = Wants(**switches, top_k=2, logprob_of=[0] * len(rows))
         self.predict(runner, hidden, [Draw(rows, wants, temperature=1.0, top_p=0.9, logprobs=2)])
 

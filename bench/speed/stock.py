@@ -75,6 +75,6 @@ def _write_best(block: Tensor, logits: Tensor, work: Work) -> None:
 
 def _draw(logits: Tensor, top_p: float) -> tuple[Tensor, Tensor]:
     """As `generate` draws. The confidence is read before the filter, as the engine's is."""
-    kept = TopPLogitsWarper(top_p)(None, logits.flatten(0, 1))  # type: ignore[arg-type]
+    kept = TopPLogitsWarper(top_p)(None, logits.flatten(0, 1))
     tokens = torch.multinomial(kept.softmax(-1), 1).view(*logits.shape[:2], 1)
     return logits.softmax(-1).gather(-1, tokens)[..., 0], tokens[..., 0]
