@@ -1,6 +1,7 @@
 """The floor: the engine's products with its weights and nothing else, each in the fastest form that we know."""
 
 import contextlib
+import copy
 import functools
 import math
 from collections import Counter
@@ -12,9 +13,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from diffulex.engine.graphs import cuda_recorder
-from diffulex.kernels import Linear, select_ops
+from diffulex.kernels import Format, Linear, Matrix, Ops, select_ops
 from diffulex.kernels.cpu import COps
-from diffulex.kernels.torch.onednn import packed, product
+from diffulex.kernels.cpu.panels import Panels, use_huge_pages
+from diffulex.kernels.matrix import frozen
 from diffulex.models.moe import GroupedRouter, MixtureOfExperts, SoftmaxRouter
 
 from .clock import seconds_of
@@ -29,10 +31,11 @@ class Product(NamedTuple):
     rows: int
     inputs: int
     outputs: int
+    format: Format
 
 
-Form = Callable[[Tensor, list[Tensor]], Callable[[], object]]
-"""Prepares an input and weights, and gives a function that multiplies the input by each weight."""
+Form = Callable[[Tensor, Tensor], Callable[[], object]]
+"""Prepares an input and a stack of weights, and gives a function that multiplies the input by each weight."""
 
 
 @contextlib.contextmanager
@@ -43,79 +46,131 @@ def counting_products() -> Iterator[Counter[Product]]:
 
     def note(module: nn.Module, args: Any, output: Any) -> None:
         if isinstance(module, Linear) and len(output):
-            products[Product(len(output), module.weight.inputs, module.weight.outputs)] += 1
+            products[_product(len(output), module.weight)] += 1
         elif isinstance(module, SoftmaxRouter | GroupedRouter):
             routed.append(output[0])
         elif isinstance(module, MixtureOfExperts):
-            hidden, width = output.shape[1], module.experts.width
             for rows in routed.pop().unique(return_counts=True)[1].tolist():
-                products.update([Product(rows, hidden, 2 * width), Product(rows, width, hidden)])
+                products.update([_product(rows, module.experts.gate_up), _product(rows, module.experts.down)])
 
     with nn.modules.module.register_module_forward_hook(note):
         yield products
 
 
-def _plain(x: Tensor, weights: list[Tensor]) -> Callable[[], object]:
+def _product(rows: int, matrix: Matrix) -> Product:
+    return Product(rows, matrix.inputs, matrix.outputs, matrix.format)
+
+
+def _plain(x: Tensor, stack: Tensor) -> Callable[[], object]:
+    weights = list(stack)
     return lambda: [F.linear(x, weight).shape for weight in weights]
 
 
-def _transposed(x: Tensor, weights: list[Tensor]) -> Callable[[], object]:
-    columns = x.T.contiguous()
+def _transposed(x: Tensor, stack: Tensor) -> Callable[[], object]:
+    columns, weights = x.T.contiguous(), list(stack)
     return lambda: [(weight @ columns).shape for weight in weights]
 
 
-def _packed(x: Tensor, weights: list[Tensor]) -> Callable[[], object]:
-    weights = [packed(weight) for weight in weights]
-    return lambda: [product(x, weight).shape for weight in weights]
+def _packed(x: Tensor, stack: Tensor) -> Callable[[], object]:
+    onednn = torch.ops.mkldnn
+    weights = [onednn._reorder_linear_weight(weight, len(x)) for weight in stack]
+    return lambda: [onednn._linear_pointwise.default(x, weight, None, "none", [], "").shape for weight in weights]
 
 
-def _panels(ops: COps, x: Tensor, weights: list[Tensor]) -> Callable[[], object]:
-    outputs, weights = len(weights[0]), [ops.panels(weight) for weight in weights]
-    return lambda: [ops.product(x, weight, outputs=outputs).shape for weight in weights]
-
-
-def _grouped(ops: COps, x: Tensor, weights: list[Tensor]) -> Callable[[], object]:
-    """One call for all weights, as experts get."""
-    panels, (rows, count) = ops.panels(torch.stack(weights)), (len(x), len(weights))
-    sources, used, bounds = torch.arange(rows).repeat(count), torch.arange(count), torch.arange(count + 1) * rows
-    return lambda: ops.grouped(x, sources, panels, used, bounds, len(weights[0])).shape
-
-
-def _convolution(x: Tensor, weights: list[Tensor]) -> Callable[[], object]:
+def _convolution(x: Tensor, stack: Tensor) -> Callable[[], object]:
     """A 1x1 convolution. Its packing suits only this number of rows, which is why the engine can't use it."""
     image, geometry = x[None, None].permute(0, 3, 1, 2), ([0, 0], [1, 1], [1, 1], 1)
     onednn = torch.ops.mkldnn
-    weights = [onednn._reorder_convolution_weight(w[:, :, None, None], *geometry, image.shape) for w in weights]
+    weights = [onednn._reorder_convolution_weight(w[:, :, None, None], *geometry, image.shape) for w in stack]
     convolve = onednn._convolution_pointwise.default
     return lambda: [convolve(image, weight, None, *geometry, "none", [], "").shape for weight in weights]
+
+
+def _packed_int8(x: Tensor, stack: Tensor) -> Callable[[], object]:
+    """On rows that are in 8 bits already."""
+    codes, scales, onednn = x.to(torch.uint8), torch.ones(stack.shape[1], dtype=torch.float32), torch.ops.onednn
+    rest = (scales, torch.zeros_like(scales, dtype=torch.int64), None, 1.0, 0, torch.float32, "none", [], "")
+    weights = [onednn.qlinear_prepack(weight, list(x.shape)) for weight in stack]
+    return lambda: [onednn.qlinear_pointwise.default(codes, 1.0, 0, weight, *rest).shape for weight in weights]
+
+
+def _own(template: Matrix, x: Tensor, stack: Tensor) -> Callable[[], object]:
+    """The engine's kernel. In panels it is one call for all weights, as experts get, which leaves out Python too."""
+    size = template.planes["values"].numel()
+    # Weights that are all alike need no laying out. A layout may pad them, and then fewer fit.
+    values = stack.flatten()[: stack.numel() // size * size].view(-1, *template.planes["values"].shape)
+    values = values if len(values) else template.planes["values"][None]
+    rows, count = len(x), len(values)
+    if isinstance(layout := template.layout, Panels):
+        planes = {name: torch.stack([plane] * count) for name, plane in template.planes.items() if name != "values"}
+        matrix = _holding(template, planes | {"values": values})
+        routing = torch.arange(rows).repeat(len(stack)), torch.arange(len(stack)) % count
+        bounds = torch.arange(len(stack) + 1) * rows
+        return lambda: layout.grouped(matrix, x, *routing, bounds).shape
+    matrices = [_holding(template, {"values": values[index % count]}) for index in range(len(stack))]
+    return lambda: [matrix.product(x).shape for matrix in matrices]
+
+
+def _own_singly(template: Matrix, x: Tensor, stack: Tensor) -> Callable[[], object]:
+    """Each output is then small enough to stay in the cache."""
+    calls = [_own(template, x, weight[None]) for weight in stack]
+    return lambda: [call() for call in calls]
+
+
+def _holding(template: Matrix, planes: dict[str, Tensor]) -> Matrix:
+    matrix = copy.copy(template)
+    vars(matrix)["_parameters"] = template.planes | {name: frozen(plane) for name, plane in planes.items()}
+    return matrix
 
 
 class Floor:
     def __init__(self, products: Counter[Product], device: torch.device, dtype: torch.dtype) -> None:
         self._products = products
         self._device = device
-        largest = max(each.inputs * each.outputs for each in products)
-        self._memory = torch.full((max(largest, _RING_BYTES // dtype.itemsize),), 0.01, dtype=dtype, device=device)
-        forms: list[Form] = [_plain, _transposed]
-        if packed(self._memory[: 2**20].view(2**10, -1)).is_mkldnn:
-            forms += [_packed, _convolution]
-        if isinstance(ops := select_ops(device, dtype=dtype), COps):
-            forms += [functools.partial(form, ops) for form in (_panels, _grouped)]
-        self._forms = {each: min(forms, key=lambda form: self._time(each, form)) for each in products}
+        self._dtype = dtype
+        largest = max(each.format.row_bytes(each.inputs) * each.outputs for each in products)
+        # As any format's weights, these bytes are ordinary numbers.
+        self._memory = torch.full((max(largest, _RING_BYTES) // 4 + 1,), 0x3C233C23, dtype=torch.int32, device=device)
+        if device.type == "cpu" and isinstance(select_ops(device, dtype=dtype), COps):
+            use_huge_pages(self._memory)
+        known = functools.cache(functools.partial(self._known_forms, select_ops(device, dtype=dtype)))
+        self._forms = {each: min(known(*each[1:]), key=functools.partial(self._time, each)) for each in products}
 
     def seconds(self) -> float:
         return sum(count * self._time(each, self._forms[each]) for each, count in self._products.items())
 
+    def _known_forms(self, ops: Ops, inputs: int, outputs: int, format: Format) -> list[Form]:
+        forms: list[Form] = [_plain, _transposed] if format.is_float else []
+        on_x86 = self._device.type == "cpu" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+        if on_x86 and torch.backends.mkldnn.is_available():
+            if format.kind == "float32":
+                forms += [_packed, _convolution]
+            elif format.kind == "bfloat16" and torch.ops.mkldnn._is_mkldnn_bf16_supported():
+                forms.append(_packed)
+            elif format.kind == "int8" and format.rounds_inputs:
+                forms.append(_packed_int8)
+        if isinstance(ops, COps) or not format.is_float:
+            template = Matrix(outputs, inputs, format, device=self._device)
+            for plane in template.parameters():
+                plane.fill_(1)
+            ops.pack(Linear(template))
+            forms += [functools.partial(form, template) for form in (_own, _own_singly)]
+        return forms
+
     @torch.inference_mode()
     def _time(self, each: Product, form: Form) -> float:
-        size = each.inputs * each.outputs
-        ring = min(len(self._memory) // size, math.ceil(_RING_FLOPS / (2 * each.rows * size)), self._products[each])
-        weights = list(self._memory[: ring * size].view(ring, each.outputs, each.inputs))
-        run = form(self._memory.new_ones(each.rows, each.inputs), weights)
+        length, dtype = each.format.planes(each.inputs)["values"]
+        memory, size = self._memory.view(dtype), length * each.outputs
+        flops = 2 * each.rows * each.inputs * each.outputs
+        ring = min(len(memory) // size, math.ceil(_RING_FLOPS / flops), self._products[each])
+        x = torch.ones(
+            each.rows, each.inputs, dtype=dtype if each.format.is_float else self._dtype, device=self._device
+        )
+        run = form(x, memory[: ring * size].view(ring, each.outputs, length))
         if self._device.type == "cuda":
             with torch.cuda.device(self._device):
                 run = cuda_recorder()(run)
         run()
-        if ring * size < len(self._memory) // 2:
-            self._memory.sum()  # drives a short ring out of the caches
+        if ring * size < len(memory) // 2:
+            self._memory.max()  # drives a short ring out of the caches
         return seconds_of(run, self._device)[0] / ring

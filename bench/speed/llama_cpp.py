@@ -27,9 +27,9 @@ def why_not(device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 class LlamaCpp:
-    def __init__(self, shape: Shape, folder: Path) -> None:
-        self._model = folder / "model.gguf"
-        _write_gguf(shape, folder, self._model)
+    def __init__(self, shape: Shape, folder: Path, kind: str = "F32") -> None:
+        self._model = folder / f"model-{kind}.gguf"
+        _write_gguf(shape, folder, self._model, kind)
 
     def seconds(self, work: Work) -> float:
         """The time that it reports for denoising, which leaves out loading. Its tokens follow a rule of its own."""
@@ -51,7 +51,7 @@ class LlamaCpp:
         return work.requests * float(reported[1]) / 1000
 
 
-def _write_gguf(shape: Shape, folder: Path, path: Path) -> None:
+def _write_gguf(shape: Shape, folder: Path, path: Path, kind: str) -> None:
     import gguf
 
     config, writer = shape.config, gguf.GGUFWriter(path, "dream")
@@ -79,7 +79,10 @@ def _write_gguf(shape: Shape, folder: Path, path: Path) -> None:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.DREAM, config["num_hidden_layers"])
     for file in sorted(folder.glob("*.safetensors")):
         for name, tensor in load_file(file).items():
-            writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")) or name, tensor.float().numpy())
+            # As in llama.cpp's own files, vectors stay floats, and the vocabulary's matrices keep more than 4 bits.
+            stored = "F32" if tensor.dim() == 1 else "Q8_0" if kind == "Q4_0" and ".layers." not in name else kind
+            blocks = gguf.quants.quantize(tensor.float().numpy(), raw := gguf.GGMLQuantizationType[stored])
+            writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")) or name, blocks, raw_dtype=raw)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -11,26 +11,27 @@ import torch
 
 from diffulex import Diffulex
 
+from .formats import Variant
 from .works import Work
 
 MEMORY_WORK = Work(requests=16, prompt=32, tokens=32, steps_per_block=1)
 """Enough predicted rows that a copy of all their logits would show."""
 
 
-def peak_bytes(folder: Path, device: str, dtype: str) -> int:
+def peak_bytes(folder: Path, device: str, variant: Variant) -> int:
     """On a CPU the resident memory above the imports, and on a GPU all that PyTorch allocated."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(_measure, folder, device, dtype, torch.get_num_threads()).result()
+        return process.submit(_measure, folder, device, variant, torch.get_num_threads()).result()
 
 
-def _measure(folder: Path, device: str, dtype: str, threads: int) -> int:
+def _measure(folder: Path, device: str, variant: Variant, threads: int) -> int:
     from transformers import AutoTokenizer  # noqa: F401 (loading would import it)
 
     torch.set_num_threads(threads)
     imports = psutil.Process().memory_info().rss
     pages = MEMORY_WORK.requests * MEMORY_WORK.length // MEMORY_WORK.block
     options = MEMORY_WORK.options() | {"num_pages": pages + 1, "page_size": MEMORY_WORK.block}
-    with Diffulex(folder, device=device, dtype=dtype, **options) as llm:
+    with Diffulex(folder, device=device, **variant.options(), **options) as llm:
         MEMORY_WORK.generate(llm, MEMORY_WORK.prompts(llm.config.model.vocab_size, 0))
     return _resident_peak() - imports if device == "cpu" else torch.cuda.max_memory_allocated(device)
 

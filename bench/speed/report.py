@@ -6,7 +6,9 @@ import transformers
 from diffulex.devices import cpu_name
 from diffulex.engine.runner import DTYPES
 from diffulex.kernels import select_ops
+from diffulex.kernels.cpu import COps
 
+from .formats import Variant
 from .memory import MEMORY_WORK
 from .run import MemoryUse, Race
 from .works import ENGINE, FLOOR, GREEDY, Work
@@ -14,9 +16,11 @@ from .works import ENGINE, FLOOR, GREEDY, Work
 
 def machine(device: str, dtype: str) -> dict[str, str | int]:
     cpu = f"{cpu_name()} ({torch.backends.cpu.get_cpu_capability()})"
+    ops = select_ops(device, dtype=DTYPES[dtype])
     return {
         "device": cpu if device == "cpu" else torch.cuda.get_device_name(device),
-        "kernels": select_ops(device, dtype=DTYPES[dtype]).name,
+        "kernels": ops.name,
+        **({"instructions": ops.target} if isinstance(ops, COps) else {}),
         "threads": torch.get_num_threads(),
         "torch": str(torch.__version__),
         "transformers": transformers.__version__,
@@ -27,21 +31,25 @@ def race_lines(name: str, race: Race) -> list[str]:
     ours = race.timings[ENGINE].median
     lines = [f"{name}: {race.work.describe()}"]
     for contender, timing in race.timings.items():
+        engine = Variant("", timing.format).name(ENGINE)
+        speed = timing.median / race.timings[engine].median
         if contender == ENGINE:
             note = (
                 f"{ours / race.work.steps * 1e3:.1f} ms a step, prompts included; {race.distinct_tokens} distinct ids"
             )
-        elif contender == GREEDY:
-            note = f"sampling takes {ours / timing.median:.2f} times as long"
-        elif contender == FLOOR:
-            note = f"diffulex runs at {timing.median / ours:.0%} of its speed"
+        elif contender.startswith(GREEDY):
+            note = f"sampling takes {1 / speed:.2f} times as long"
+        elif contender == engine:
+            note = f"{timing.median / ours:.2f} of the time of {ENGINE}"
+        elif contender.startswith(FLOOR):
+            note = f"{engine} runs at {speed:.0%} of its speed"
         else:
-            note = f"diffulex runs at {timing.median / ours:.2f}x its speed"
+            note = f"{engine} runs at {speed:.2f}x its speed"
         if timing.answers:
             note += f"; {timing.agreeing} of {timing.answers} answers agree"
         spread = f"({min(timing.seconds):.2f} to {max(timing.seconds):.2f})"
-        lines.append(f"  {contender:<21}{timing.median:7.3f} s  {spread:<18}{note}")
-    return lines + [f"  {rival:<21}left out: {reason}" for rival, reason in race.left_out.items()]
+        lines.append(f"  {contender:<23}{timing.median:7.3f} s  {spread:<18}{note}")
+    return lines + [f"  {rival:<23}left out: {reason}" for rival, reason in race.left_out.items()]
 
 
 def host_lines(times: list[tuple[Work, float]]) -> list[str]:
@@ -49,6 +57,6 @@ def host_lines(times: list[tuple[Work, float]]) -> list[str]:
     return ["host: a step with the model stubbed out", *rows]
 
 
-def memory_lines(use: MemoryUse) -> list[str]:
+def memory_lines(name: str, use: MemoryUse) -> list[str]:
     sizes = f"peak {use.peak / 1e6:,.0f} MB, weights {use.weights / 1e6:,.0f} MB, K/V in use {use.kv / 1e6:,.0f} MB"
-    return [f"memory: loading, then {MEMORY_WORK.describe()}", f"  {sizes}"]
+    return [f"{name}: loading, then {MEMORY_WORK.describe()}", f"  {sizes}"]

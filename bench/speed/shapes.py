@@ -22,6 +22,8 @@ class Shape:
     """The model type in transformers that computes the same network, if there is one."""
     works: tuple[str, ...] = ("block-32", "memory")
     """What is measured unless the user chooses."""
+    in_all_formats: bool = False
+    """It is small enough for that to be the default."""
 
     def as_dream(self) -> "Shape":
         """The same sizes in Dream's layout: full attention, q/k/v biases, no QK-norm."""
@@ -69,6 +71,7 @@ SHAPES = {
         _config(576, 1536, 30, (9, 3, 64), 49152),
         "qwen3",
         ("block-32", "sampled", "block-4", "shared-prefix", "full-attention", "ten-requests", "host", "memory"),
+        in_all_formats=True,
     ),
     "1.7B": Shape(_config(2048, 6144, 28, (16, 8, 128), 151936), "qwen3"),
     "8B": Shape(_config(4096, 12288, 36, (32, 8, 128), 151936, tie_word_embeddings=False), "qwen3"),

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from diffulex.bench.speed import report
+from diffulex.bench.speed.formats import FORMATS, Variant
 from diffulex.bench.speed.run import Bench, Race
 from diffulex.bench.speed.shapes import SHAPES
 from diffulex.bench.speed.works import RIVALS, WORKS
@@ -28,6 +29,7 @@ def main(argv: list[str]) -> int:
     shape, device = SHAPES[args.shape], str(resolve_config("demo", {"device": args.device}).options.device)
     dtype = args.dtype or ("float32" if device == "cpu" else "bfloat16")
     names = list(dict.fromkeys(args.work or shape.works))
+    formats = [format for format in FORMATS if shape.in_all_formats and format != dtype]
     requests = {} if args.requests is None else {"requests": args.requests}
     works = {name: dataclasses.replace(WORKS[name], **requests) for name in names if name in WORKS}
     if "num_experts" in shape.config and "full-attention" in works:
@@ -49,10 +51,13 @@ def main(argv: list[str]) -> int:
                 lines = report.host_lines(times)
                 results[name] = [{"work": dataclasses.asdict(work), "seconds": seconds} for work, seconds in times]
             elif name == "memory":
-                use = bench.memory()
-                lines, results[name] = report.memory_lines(use), dataclasses.asdict(use)
+                lines = []
+                for format in args.formats or [None, *(formats if args.formats is None else ())]:
+                    use, key = bench.memory(format), Variant(dtype, format).name(name)
+                    lines, results[key] = lines + report.memory_lines(key, use), dataclasses.asdict(use)
             else:
-                races.append(bench.race(works[name], args.against))
+                usual = formats if works[name].requests == 1 and not works[name].temperature else ()
+                races.append(bench.race(works[name], args.against, usual if args.formats is None else args.formats))
                 lines, results[name] = report.race_lines(name, races[-1]), dataclasses.asdict(races[-1])
             print("", *lines, sep="\n", flush=True)
             if args.json:
@@ -77,6 +82,13 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add("--shape", choices=SHAPES, default="135M", help="The model's sizes. Default: 135M.")
     add("--work", choices=[*WORKS, "host", "memory"], nargs="+", help="What to measure. The default suits the shape.")
     add("--against", choices=RIVALS, nargs="*", default=RIVALS, help="Whom to compare with. Default: all that apply.")
+    add(
+        "--formats",
+        choices=FORMATS,
+        nargs="*",
+        help="Formats of weights to time beside --dtype, and for memory to measure in its place. "
+        "Default: all for the 135M shape's memory and greedy works of one request, and otherwise none.",
+    )
     add("--rounds", type=int, default=3, help="Runs of each contender, of which the median counts. Default: 3.")
     add("--requests", type=int, help="Requests at once, in place of each work's own number.")
     add("--threads", type=int, help="CPU threads. By default PyTorch's choice.")

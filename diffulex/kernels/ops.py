@@ -3,13 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from diffulex.kernels.batch import Batch
-from diffulex.kernels.linear import Activation, Experts
+from diffulex.kernels.linear import Activation, Experts, Linear
 from diffulex.kernels.pool import AttentionShape, Pool
 
 
@@ -34,6 +34,18 @@ class HeadNorms:
     """Normalise the values too, with no weight."""
 
 
+class DenseLayer(NamedTuple):
+    """All that a layer of pre-norm attention and a pre-norm gated MLP computes with."""
+
+    linears: tuple[Linear, Linear, Linear, Linear]
+    """Attention's input and output, and the MLP's."""
+    gains: tuple[Tensor, Tensor]
+    """Of the norms before attention and before the MLP."""
+    eps: tuple[float, float]
+    norms: HeadNorms | None
+    activation: Activation
+
+
 class Attention(ABC):
     """One forward's access to the pool, from `Ops.attention`. A layer calls `write`, and then `read`."""
 
@@ -49,11 +61,24 @@ class Attention(ABC):
     def read(self, layer: int, queries: Tensor, *, wanted_only: bool = False) -> Tensor:
         """Attend over the pool. Gives [T, heads * head_dim], or with `wanted_only` the N rows of `batch.rows`."""
 
+    def layers(self, x: Tensor, fused: Sequence[Any], rotations: Sequence[Rotation]) -> tuple[Tensor, Tensor]:
+        """Run x through the model's first layers, from `Ops.fuse`, each with its rotation. Gives (x, residual).
+
+        The model's last layer keeps only `batch.rows`.
+        """
+        raise NotImplementedError
+
 
 class Ops(ABC):
     name: str
     capturable: bool
     """No op reads a tensor's values on the host, so a CUDA graph can record them."""
+    fuses = False
+    """It has `fuse` and `Attention.layers`."""
+
+    def fuse(self, layer: DenseLayer, dtype: torch.dtype) -> Any:
+        """The layer as `Attention.layers` takes it, or None. It holds while the weights stay where they are."""
+        return None
 
     @abstractmethod
     def pack(self, model: nn.Module) -> None:

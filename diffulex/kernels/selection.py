@@ -24,13 +24,14 @@ def select_ops(
 
     from diffulex.kernels.cpu import library, native_ops
 
-    lacking = "a CPU in float32" if torch.device(device).type != "cpu" or dtype != torch.float32 else library.why_not()
+    suited = torch.device(device).type == "cpu" and dtype in library.DTYPES
+    lacking = library.why_not() if suited else "a CPU in float32 or bfloat16"
     if kernels == "c":
         if lacking:
             raise UsageError(f"kernels='c' needs {lacking}.")
-        return native_ops()
+        return native_ops(dtype)
     try:
-        return TorchOps() if lacking else native_ops()
+        return TorchOps() if lacking else native_ops(dtype)
     except UsageError as error:
         warn(f"Using the slower kernels='torch'. {error}")
         return TorchOps()

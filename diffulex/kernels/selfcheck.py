@@ -91,7 +91,7 @@ class Comparison:
         layer = Linear(self._matrix(outputs, inputs, format), self._random(outputs) * inputs**-0.5 if bias else None)
         x = self._random(rows, inputs)
         self._ops.pack(moved := copy.deepcopy(layer).to(self._device))
-        self._same("linear", moved(self._there(x)), layer(x))
+        self._same("linear", moved(self._there(x)), layer(x), self._tolerance(format))
 
     def act_mul(self, rows: int, width: int) -> None:
         for activation in get_args(Activation):
@@ -140,7 +140,7 @@ class Comparison:
         weights, chosen = torch.randn(rows, count, generator=self._generator).float().softmax(1).topk(picks)
         self._ops.pack(moved := copy.deepcopy(experts).to(self._device))
         got = self._ops.experts(self._there(x), moved, self._there(chosen), self._there(weights))
-        self._same("experts", got, self._twin.experts(x, experts, chosen, weights))
+        self._same("experts", got, self._twin.experts(x, experts, chosen, weights), self._tolerance(*formats))
 
     def attention(
         self,
@@ -212,6 +212,10 @@ class Comparison:
             matrix.format.encode(self._random(*matrix.planes["values"].shape[:-1], inputs) * inputs**-0.5)
         )
         return matrix
+
+    def _tolerance(self, *formats: Format | None) -> float:
+        """The twin never rounds its inputs, and a kernel may, to 16 bits."""
+        return max(TOLERANCE[self._dtype], 1e-3 * any(format and format.rounds_inputs for format in formats))
 
     def _gains(self, width: int) -> Tensor:
         return 1 + 0.2 * self._random(width)

@@ -93,11 +93,14 @@ class SelfAttention(nn.Module):
         )
         self.o_proj = weights.linear(out, bias=spec.out_bias)
 
+    def head_norms(self) -> HeadNorms | None:
+        q, k = self.q_norm, self.k_norm
+        if q is None or k is None:
+            return None
+        return HeadNorms(eps=self.eps, q_weight=q, k_weight=k, values=self.value_norm)
+
     def forward(self, x: Tensor, step: Pass) -> Tensor:
-        norms = None
-        if self.q_norm is not None and self.k_norm is not None:
-            norms = HeadNorms(eps=self.eps, q_weight=self.q_norm, k_weight=self.k_norm, values=self.value_norm)
-        queries = step.attention.write(self.index, self.qkv_proj(x), step.rotation, norms)
+        queries = step.attention.write(self.index, self.qkv_proj(x), step.rotation, self.head_norms())
         mixed = step.attention.read(self.index, queries, wanted_only=step.rows is not None)
         return self.shard.sum(self.o_proj(mixed))
 

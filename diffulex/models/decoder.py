@@ -8,6 +8,7 @@ from diffulex.kernels import Attention, AttentionShape, Ops
 from diffulex.kernels.batch import Batch
 from diffulex.models.architecture import Architecture
 from diffulex.models.blocks import AddNorm, Build, Pass
+from diffulex.models.fusion import Fusion
 from diffulex.models.layers import Layer, SandwichLayer, SelfConditioning
 from diffulex.models.weights import Submatrix, Weights
 
@@ -61,6 +62,7 @@ class Decoder(nn.Module):
             for index in range(len(architecture.layers))
         ]
         self.layers = nn.ModuleList(layers)
+        self._fusion = Fusion(ops, weights.dtype)
         self.norm = AddNorm(build, architecture.names.final_norm)
         weights.check_all_used(architecture.names.ignored)
 
@@ -74,11 +76,13 @@ class Decoder(nn.Module):
     def forward(self, batch: Batch, attention: Attention) -> Tensor:
         """The final, normed hidden states of `batch.rows`, in that order."""
         rotations = [self.ops.rotation(batch.positions, frequencies, gain) for frequencies, gain in self._ropes]
-        steps = [Pass(attention, rotation, batch.is_soft) for rotation in rotations]
-        last = Pass(attention, rotations[self._rope_of_layer[-1]], batch.is_soft, batch.rows)
+        by_layer = [rotations[rope] for rope in self._rope_of_layer]
         x, residual = self._inputs(batch), None
-        for layer, step in zip(self.layers, [*(steps[rope] for rope in self._rope_of_layer[:-1]), last], strict=True):
-            x, residual = layer(x, residual, step)
+        if fused := self._fusion.of(self.layers):
+            x, residual = attention.layers(x, fused, by_layer)
+        for index in range(len(fused), len(by_layer)):
+            rows = batch.rows if index == len(by_layer) - 1 else None
+            x, residual = self.layers[index](x, residual, Pass(attention, by_layer[index], batch.is_soft, rows))
         return self.norm(x, residual)[0]
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -28,8 +30,11 @@ def triton_ops(monkeypatch):
 def c_with(lanes):
     if lacking := library.why_not():
         pytest.skip(f"The C kernels need {lacking}.")
-    # GCC makes wide vectors of narrow ones, so any CPU can test AVX-512's layout.
-    return COps(library.Library(lanes, library.TARGETS["AVX2"][1]))
+    if lanes == 8 or library.can_run("AVX512_CORE"):
+        return COps(library.Library("AVX2" if lanes == 8 else "AVX512_CORE"))
+    # Optimising wide vectors that are made of narrow ones takes GCC half a minute.
+    with mock.patch.object(library, "_COMMAND", (*library._COMMAND, "-O1")):
+        return COps(library.Library("AVX2", lanes))
 
 
 @pytest.fixture(params=[8, 16], ids="{} lanes".format)

@@ -1,14 +1,20 @@
 """The C kernels: against their twins, and how they are built and chosen."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from torch.nn import functional as F
 
 from diffulex import DiffulexWarning, SamplingParams, UsageError
-from diffulex.kernels import AttentionShape, cpu, select_ops
+from diffulex.kernels import AttentionShape, Format, Linear, cpu, select_ops
 from diffulex.kernels.cpu import library
 from diffulex.kernels.selfcheck import Comparison
-from support import decode_file, load, load_for, run_golden
+from support import decode_file, engine_of, load, load_for, odd_shapes, run_golden
+from support.models import matrix_of
 
 pytestmark = pytest.mark.skipif(library.why_not() is not None, reason=f"The C kernels need {library.why_not()}.")
 
@@ -66,13 +72,93 @@ def test_attention(twins, heads, kv_heads, head_dim, window, extras):
     twins.attention(shape, [(0, 1), (3, 200), (400, 404)], 7, **extras)
 
 
-@pytest.mark.parametrize("model", ["sdar", "fast-dllm-v2"])
-def test_neither_the_batch_nor_the_threads_move_a_confidence_by_one_bit(model, three_threads):
+@pytest.mark.slow
+@pytest.mark.parametrize("target", library.TARGETS)
+def test_every_format_on_every_set_of_instructions(target, three_threads):
+    if library.can_run(target):
+        odd_shapes.check(cpu.COps(library.Library(target)))
+    else:
+        sources, (lanes, flags) = Path(library.__file__).parent.glob("*.c"), library.TARGETS[target]
+        subprocess.run([*library._COMMAND, *flags, f"-DLANES={lanes}", "-fsyntax-only", *sources], check=True)
+
+
+@pytest.mark.slow
+def test_no_kernel_strays_under_address_sanitizer():
+    def runtime(name):
+        return subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
+
+    if not Path(runtime("libasan.so")).is_file():
+        pytest.skip("GCC has no AddressSanitizer here.")
+    preload = {"LD_PRELOAD": f"{runtime('libasan.so')} libstdc++.so.6", "ASAN_OPTIONS": "detect_leaks=0"}
+    command = [sys.executable, "-P", odd_shapes.__file__, library.targets()[0]]
+    run = subprocess.run(command, env=os.environ | preload, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr[-4000:]
+
+
+@pytest.mark.parametrize("format", [each for each in odd_shapes.FORMATS if not each.rounds_inputs], ids=str)
+def test_in_float32_a_checkpoints_format_gives_the_bits_of_its_recovered_weights(format):
+    x, quantised = torch.randn(7, 160), matrix_of(torch.randn(45, 160) * torch.logspace(-5, 0, 160), format)
+    layers = torch.nn.ModuleList([Linear(quantised), Linear(matrix_of(quantised.read().clone()))])
+    select_ops("cpu", "c").pack(layers)
+    assert torch.equal(layers[0](x), layers[1](x))
+
+
+def test_rounded_rows_keep_their_small_values_beside_an_outlier():
+    x, layer = torch.randn(4, 256), Linear(matrix_of(torch.eye(256), Format("int8", rounds_inputs=True)))
+    x[0, 5], x[1], x[2, 7] = 1000, 0, torch.nan
+    select_ops("cpu", "c").pack(layer)
+    got = layer(x)
+    torch.testing.assert_close(got[[0, 1, 3]], x[[0, 1, 3]], atol=0.02, rtol=0)
+    assert got[2].isnan().all()
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "bfloat16", "quantization": "int8", "kv_cache_dtype": "int8"}])
+@pytest.mark.parametrize("model", ["sdar", "dream", "llada2"])
+def test_fused_layers_give_the_bits_of_hooked_ones(model, options):
+    llm, params = load(model, kernels="c", enable_prefix_caching=False, **options), SamplingParams(0, 9, trace=True)
+    fused, calls = llm.generate([[1, 2, 3], [4] * 40], params), []
+    for layer in reversed(engine_of(llm).runner.model.layers):
+        layer.attention.o_proj.register_forward_hook(lambda module, *_: calls.append(module))
+        assert [each.trace for each in llm.generate([[1, 2, 3], [4] * 40], params)] == [each.trace for each in fused]
+        assert layer.attention.o_proj in calls
+
+
+@pytest.mark.parametrize("change", ["parameter", "data", "module", "forward", "bias", "pre_hook"])
+def test_fused_layers_follow_any_change_to_their_modules(change):
+    def confidences(kernels, warm):
+        llm, params = load("sdar", kernels=kernels, enable_prefix_caching=False), SamplingParams(0, 4, trace=True)
+        if warm:
+            llm.generate([[1, 2, 3]], params)
+        norm, mlp = engine_of(llm).runner.model.layers[0].mlp_norm, engine_of(llm).runner.model.layers[0].mlp
+        changes = {
+            "parameter": lambda: setattr(norm, "weight", torch.nn.Parameter(norm.weight.detach() * 2)),
+            "data": lambda: setattr(norm.weight, "data", norm.weight.detach() * 2),
+            "module": lambda: setattr(engine_of(llm).runner.model.layers[0], "mlp", torch.nn.Identity()),
+            "forward": lambda: setattr(mlp, "forward", torch.neg),
+            "bias": lambda: setattr(mlp.down_proj, "bias", torch.nn.Parameter(torch.ones_like(norm.weight))),
+            "pre_hook": lambda: mlp.register_forward_pre_hook(lambda _, args: 2 * args[0]),
+        }
+        changes[change]()
+        return [write.confidence for write in llm.generate([[1, 2, 3]], params)[0].trace]
+
+    assert confidences("c", warm=True) == pytest.approx(confidences("torch", warm=False), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        ("sdar", {}),
+        ("fast-dllm-v2", {}),
+        ("sdar", {"dtype": "bfloat16"}),
+        ("sdar-moe", {"quantization": "int8", "kv_cache_dtype": "int8"}),
+    ],
+)
+def test_neither_the_batch_nor_the_threads_move_a_confidence_by_one_bit(model, options, three_threads):
     prompts = [[index + 1] * (3 + 37 * index) for index in range(5)]
     params = SamplingParams(0, 12, ignore_eos=True, trace=True)
-    together = load(model, kernels="c", page_size=3, max_num_batched_tokens=50).generate(prompts, params)
+    together = load(model, kernels="c", page_size=3, max_num_batched_tokens=50, **options).generate(prompts, params)
     torch.set_num_threads(1)
-    solo = load(model, kernels="c")
+    solo = load(model, kernels="c", **options)
     assert [output.trace for output in together] == [solo.generate([prompt], params)[0].trace for prompt in prompts]
 
 
@@ -83,18 +169,35 @@ def unbuilt(monkeypatch, tmp_path):
     return tmp_path / "diffulex"
 
 
-@pytest.mark.slow
-def test_they_compile_for_avx512_and_only_once(unbuilt, monkeypatch):
-    library.Library(*library.TARGETS["AVX512"])
+def test_they_are_compiled_only_once(monkeypatch):
+    library.Library("AVX2")
     monkeypatch.delattr(library.subprocess, "run")
-    library.Library(*library.TARGETS["AVX512"])
-    assert [path.suffix for path in unbuilt.iterdir()] == [".so"]
+    assert library.Library("AVX2").width == 16
+
+
+@pytest.mark.parametrize(
+    ("capability", "limit", "best"),
+    [("AVX512", "", "AVX512_CORE_AMX"), ("AVX512", "avx512_core", "AVX512_CORE"), ("AVX2", "", "AVX2_VNNI")],
+)
+def test_the_variables_that_limit_pytorch_limit_them(monkeypatch, capability, limit, best):
+    monkeypatch.setattr(library, "can_run", lambda _: True)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", limit)
+    assert library.targets()[0] == best
+
+
+def test_an_older_compiler_gets_the_instructions_that_it_knows(monkeypatch):
+    monkeypatch.setitem(library.TARGETS, "FUTURE", (16, ("-mavx1024",)))
+    assert not library.can_run("FUTURE")
+    monkeypatch.setattr(library, "targets", lambda: ["FUTURE", "AVX2"])
+    with pytest.warns(DiffulexWarning, match="for FUTURE, so they use AVX2"):
+        assert library.best_library().target == "AVX2"
 
 
 def test_they_are_the_default_only_where_they_can_run(monkeypatch):
-    assert select_ops("cpu").name == "c"
+    assert select_ops("cpu").name == select_ops("cpu", dtype=torch.bfloat16).name == "c"
     with pytest.raises(UsageError, match="needs a CPU in float32"):
-        load("sdar", kernels="c", dtype="bfloat16")
+        load("sdar", kernels="c", dtype="float16")
     monkeypatch.setenv("PATH", "")
     assert select_ops("cpu").name == "torch"
     with pytest.raises(UsageError, match="needs gcc"):
@@ -116,8 +219,11 @@ def test_a_build_that_fails_is_reported(unbuilt, monkeypatch, cause):
 def test_a_tensor_that_a_kernel_would_misread_is_refused(c_ops):
     with pytest.raises(TypeError, match="float16"):
         c_ops.norm(torch.ones(2, 8, dtype=torch.float16), None, 1e-6)
+    with pytest.raises(TypeError, match="can't mix"):
+        c_ops.norm(torch.ones(2, 8), torch.ones(8, dtype=torch.bfloat16), 1e-6)
+    c_ops.pack(layer := Linear(matrix_of(torch.ones(4, 8))))
     with pytest.raises(ValueError, match="9 features"):
-        c_ops.product(torch.ones(2, 9), c_ops.panels(torch.ones(4, 8)), outputs=4)
+        layer(torch.ones(2, 9))
 
 
 @pytest.mark.slow

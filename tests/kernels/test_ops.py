@@ -171,7 +171,7 @@ def test_experts(ops, device, activation, monkeypatch):
 
 def test_the_device_chooses_the_ops():
     pytest.importorskip("triton")
-    asked = [("cpu", None, torch.bfloat16), ("cuda",), ("cuda", "torch")]
+    asked = [("cpu", None, torch.float16), ("cuda",), ("cuda", "torch")]
     assert [select_ops(*args).name for args in asked] == ["torch", "triton", "torch"]
 
 

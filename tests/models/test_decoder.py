@@ -68,6 +68,7 @@ def test_a_forward_reads_no_values_on_the_host(name, tmp_path):
     if name == "gemma":
         build_gemma(tmp_path)
     ops = SimpleNamespace(
+        fuses=False,
         norm=lambda x, weight, eps: x,
         add_norm=lambda x, residual, weight, eps: (x + residual, x + residual),
         act_mul=lambda gate_up, activation: gate_up.chunk(2, -1)[0],

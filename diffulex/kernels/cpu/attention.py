@@ -1,13 +1,15 @@
-"""One forward's calls into `store` and `attend`."""
+"""One forward's calls into `store`, `attend` and `layers`, and the records of kernels.h that they take."""
 
-import numpy as np
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from diffulex.kernels.batch import Batch
-from diffulex.kernels.cpu.library import Library
-from diffulex.kernels.ops import Attention, HeadNorms, Rotation
-from diffulex.kernels.pool import AttentionShape, Pool
+from diffulex.kernels.cpu.library import SIGMOID_OF, Library, check_memory, doubles, longs, pointers, type_of
+from diffulex.kernels.cpu.panels import Panels
+from diffulex.kernels.ops import Attention, DenseLayer, HeadNorms, Rotation
+from diffulex.kernels.pool import Pool
 
 
 class CAttention(Attention):
@@ -15,43 +17,65 @@ class CAttention(Attention):
         self._batch = batch
         self._pool = pool
         self._library = library
-        self._plans: dict[tuple[AttentionShape, bool], tuple[Tensor, Tensor, Tensor]] = {}
+        indices = batch.slots, batch.see, batch.anchors, batch.hidden, batch.starts, batch.page_table, batch.rows
+        sizes = batch.see.shape[0], batch.rows.shape[0], batch.page_table.shape[1], batch.page_size
+        self._record = pointers(*indices) + longs(*sizes)
 
     def write(self, layer: int, qkv: Tensor, rotation: Rotation, norms: HeadNorms | None = None) -> Tensor:
-        shape, stored, (rows, given) = self._pool.shapes[layer], self._pool.layers[layer], qkv.shape
+        shape, (rows, given) = self._pool.shapes[layer], qkv.shape
         queries = qkv.new_empty(rows, shape.heads, shape.head_dim)
-        self._library.call(
-            "store",
-            *(queries, stored, qkv.contiguous(), self._batch.slots, rotation.cos, rotation.sin),
-            *((norms.q_weight, norms.k_weight) if norms else (None, None)),
-            *(rows, shape.heads, shape.kv_heads, given // shape.head_dim, shape.head_dim),
-            *(rotation.cos.shape[-1] // 2, stored.shape[2]),
-            *((norms.values, float(norms.eps)) if norms else (False, 0.0)),
-        )
+        kind = self._type_of(qkv, *((norms.q_weight, norms.k_weight) if norms else ()))
+        records = self._record, self._cache(layer), _norms(norms) + _angles(rotation)
+        self._library.call("store", queries, qkv.contiguous(), kind, given // shape.head_dim, *records)
         return queries
 
     def read(self, layer: int, queries: Tensor, *, wanted_only: bool = False) -> Tensor:
-        shape, stored, batch = self._pool.shapes[layer], self._pool.layers[layer], self._batch
-        if (plan := self._plans.get((shape, wanted_only))) is None:
-            plan = self._plans[shape, wanted_only] = self._plan(shape, wanted_only)
-        rows, floors, tiles = plan
+        shape, rows = self._pool.shapes[layer], self._batch.rows if wanted_only else self._batch.see
         out = queries.new_empty(rows.shape[0], shape.heads * shape.head_dim)
-        self._library.call(
-            "attend",
-            *(out, queries.contiguous(), stored, batch.page_table, rows, floors, batch.see, batch.hidden),
-            *(tiles, tiles.shape[0]),
-            *(shape.heads, shape.kv_heads, shape.head_dim),
-            *(stored.shape[2], batch.page_table.shape[1], batch.page_size, float(shape.scale)),
-        )
+        records = self._record, self._cache(layer)
+        self._library.call("attend", out, queries.contiguous(), self._type_of(out), wanted_only, *records)
         return out
 
-    def _plan(self, shape: AttentionShape, wanted_only: bool) -> tuple[Tensor, Tensor, Tensor]:
-        """The rows to give, every row's first key, and the tiles: each run of one request's rows, cut into lanes."""
-        batch, width = self._batch, self._library.width
-        rows = batch.rows.numpy() if wanted_only else np.arange(len(batch.see))
-        owners = np.repeat(batch.owners(rows), shape.heads // shape.kv_heads)
-        lanes = np.arange(len(owners))
-        run_starts = np.maximum.accumulate(np.where(np.diff(owners, prepend=-1) != 0, lanes, 0))
-        firsts = np.flatnonzero((lanes - run_starts) % width == 0)
-        tiles = np.stack([owners[firsts], firsts, np.diff(firsts, append=len(lanes))], 1)
-        return torch.from_numpy(rows), torch.from_numpy(batch.floors(shape.window)), torch.from_numpy(tiles)
+    def layers(self, x: Tensor, fused: Sequence[bytes], rotations: Sequence[Rotation]) -> tuple[Tensor, Tensor]:
+        angles = {id(rotation): rotation for rotation in rotations}
+        packed = {key: _angles(rotation) for key, rotation in angles.items()}
+        records = [layer + packed[id(rotations[index])] + self._cache(index) for index, layer in enumerate(fused)]
+        to_the_end = len(fused) == len(self._pool.layers)
+        rows = (self._batch.rows if to_the_end else x).shape[0]
+        out, residual = x.new_empty(rows, x.shape[1]), x.new_empty(rows, x.shape[1])
+        arguments = self._type_of(x), self._record, b"".join(records), len(records), to_the_end
+        check_memory(self._library.call("layers", out, residual, x.contiguous(), *arguments))
+        return out, residual
+
+    def _type_of(self, x: Tensor, *others: Tensor) -> int:
+        return type_of(x, *others, None if self._pool.scales else self._pool.layers[0])
+
+    def _cache(self, layer: int) -> bytes:
+        pool, shape = self._pool, self._pool.shapes[layer]
+        stored = pointers(pool.layers[layer], pool.scales[layer] if pool.scales else None)
+        sizes = (pool.num_pages + 1) * pool.page_size, shape.heads, shape.kv_heads, shape.head_dim, shape.window or 0
+        return stored + longs(*sizes) + doubles(shape.scale)
+
+
+def layer_record(layer: DenseLayer, dtype: torch.dtype) -> bytes | None:
+    """The part of a `Layer` of layers.c that no forward changes, if the layer suits it."""
+    vectors = [*layer.gains, *(linear.bias for linear in layer.linears)]
+    vectors += [layer.norms.q_weight, layer.norms.k_weight] if layer.norms else []
+    if any(vector is not None and vector.dtype != dtype for vector in vectors):
+        return None
+    record = b""
+    for linear in layer.linears:
+        if not isinstance(layout := linear.weight.layout, Panels):
+            return None
+        record += layout.record(linear.weight, linear.bias)
+    return record + pointers(*layer.gains) + doubles(*layer.eps, *SIGMOID_OF[layer.activation]) + _norms(layer.norms)
+
+
+def _norms(norms: HeadNorms | None) -> bytes:
+    if norms is None:
+        return pointers(None, None) + longs(False) + doubles(0)
+    return pointers(norms.q_weight, norms.k_weight) + longs(norms.values) + doubles(norms.eps)
+
+
+def _angles(rotation: Rotation) -> bytes:
+    return pointers(rotation.cos, rotation.sin) + longs(rotation.cos.shape[-1] // 2)

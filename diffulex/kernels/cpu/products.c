@@ -1,53 +1,190 @@
-/* Products with weights in panels: [outputs / WIDTH][inputs][WIDTH], padded with zeros.
+/* Products with weights in panels. panels.py describes the layout.
  *
- * A step has few rows, so reading the weights takes about as long as multiplying by them. A thread works on one panel
- * while it fetches the next, and so pays for only the longer of the two.
+ * A step has few rows, so reading the weights takes about as long as multiplying by them. A thread fetches the weights
+ * that come next while it works on these, and so pays for only the longer of the two.
  */
 
-#include "tile.h"
+#include <omp.h>
+#include <stdlib.h>
+#include <string.h>
 
-enum { BLOCK = 32 * ROWS }; /* Rows that stay in the cache while all panels pass. */
+#include "kernels.h"
+#include "units.h"
 
-/* Rows `first` to `end` of one panel's columns. Row i is of x[sources[i]], or without `sources` of x[i]. */
-static void multiply(float *y, const float *x, const long *sources, long first, long end, const float *panel,
-                     const float *bias, long column, long inputs, long outputs) {
-    const long tiles = (end - first + ROWS - 1) / ROWS, pace = (4 * WIDTH + tiles - 1) / tiles;
-    const long width = MIN(WIDTH, outputs - column);
-    const char *ahead = (const char *)(panel + inputs * WIDTH);
-    for (long height; first < end; first += height, ahead += pace * inputs) {
-        Lanes sums[ROWS];
-        long rows[ROWS];
-        height = next_height(end - first);
-        for (long r = 0; r < height; r++) rows[r] = (sources ? sources[first + r] : first + r) * inputs;
-        tile(height, sums, x, rows, 0, inputs, panel, ahead, pace);
-        for (long r = 0; r < height; r++) {
-            float *out = y + (first + r) * outputs + column;
-            if (width == WIDTH && !bias)
-                __builtin_memcpy(out, sums[r], sizeof sums[r]);
-            else
-                for (long j = 0; j < width; j++) out[j] = sums[r][j] + (bias ? bias[column + j] : 0);
+enum { BLOCK = 192 }; /* Rows that stay in the cache while all panels pass. */
+#ifndef LEAD
+#define LEAD 16384 /* Bytes between the weights in use and those being fetched. */
+#endif
+
+/* A block of rows as the multiplier takes them: [chunks][height][CHUNK] words. As BYTES, a row is rounded to 16 bits
+ * and takes two lines, its high and its low byte. One byte would lose the row's small values to its outliers. */
+typedef struct {
+    long unit, depth, height;
+    Chunk *lines;
+    float scales[BLOCK];
+    int totals[2 * BLOCK];
+} Rows;
+
+INLINE long per_word(long type) { return type >= U4 ? 8 : 4 / size_of(type); }
+INLINE long lines_for(long unit) { return unit == BYTES ? 2 : 1; }
+
+/* Lays out a row of x as row r of the block. */
+static void take(Rows *rows, long r, const void *x, long type, long inputs) {
+    const long unit = rows->unit, step = CHUNK << unit;
+    float room[unit == BYTES ? inputs : CHUNK], factor = 0;
+    const float *whole = unit == BYTES ? widen(room, x, type, 0, inputs) : 0;
+    if (unit == BYTES) {
+        rows->scales[r] = MAX(1e-30f, peak_of(whole, inputs)) / (127 * 256), factor = 1 / rows->scales[r];
+        rows->totals[2 * r] = rows->totals[2 * r + 1] = 0;
+    }
+    for (long at = 0; at < rows->depth << unit; at += step) {
+        const long n = MAX(0, MIN(step, inputs - at));
+        Chunk *line = rows->lines + at / step * rows->height + r * lines_for(unit);
+        if (n < step) memset(line, 0, lines_for(unit) * sizeof *line);
+        if (unit == FLOATS) memcpy(line, widen(room, x, type, at, n), 4 * n);
+        else if (unit == PAIRS) memcpy(line, (const short *)x + at, 2 * n);
+        else {
+            signed char *restrict high = (signed char *)line[0], *restrict low = (signed char *)line[1];
+            int highs = 0, lows = 0;
+            for (long j = 0; j < n; j++) {
+                const int code = rounded(whole[at + j] * factor);
+                highs += high[j] = (code + 128) >> 8, lows += low[j] = code;
+            }
+            rows->totals[2 * r] += highs, rows->totals[2 * r + 1] += lows;
         }
     }
 }
 
-void linear(long threads, float *y, const float *x, const float *panels, const float *bias, long rows, long inputs,
-            long outputs) {
-    const long blocks = (rows + BLOCK - 1) / BLOCK, count = (outputs + WIDTH - 1) / WIDTH;
-    /* Cores differ in speed, so work is handed out as it goes: in runs of panels, whose first alone comes unfetched. */
-#pragma omp parallel for collapse(2) schedule(dynamic, 1 + count / (4 * threads)) num_threads(threads)
-    for (long b = 0; b < blocks; b++)
-        for (long p = 0; p < count; p++)
-            multiply(y, x, 0, rows * b / blocks, rows * (b + 1) / blocks, panels + p * inputs * WIDTH, bias, p * WIDTH,
-                     inputs, outputs);
+/* Weight i of each word, as ../formats.py defines it. */
+INLINE vector weight_of(const int type, words word, const int i, vector zero, vector scale) {
+    if (type == BF16) return i ? (vector)(word & ~0xffff) : (vector)(word << 16);
+    if (type == U4) return (__builtin_convertvector(word >> 4 * i & 15, vector) - zero) * scale;
+    if (type == I8) return (__builtin_convertvector(word << (24 - 8 * i) >> 24, vector) - zero) * scale;
+    if (type == FP8) return (vector)(word << (24 - 8 * i) >> 4 & ~0x780fffff) * 0x1p120f * scale;
+    const words size = (words)(__builtin_shuffle((vector){0, 0.5, 1, 1.5, 2, 3, 4, 6}, word >> 4 * i & 7) * scale);
+    return (vector)(((size + 0x7fff + (size >> 16 & 1)) & ~0xffff) ^ (word << (28 - 4 * i) & ~0x7fffffff));
 }
 
-/* The rows from bounds[g] to bounds[g + 1] go through the matrix of experts[g]. */
-void grouped(long threads, float *y, const float *x, const long *sources, const float *panels, const long *experts,
-             const long *bounds, long groups, long inputs, long outputs) {
-    const long count = (outputs + WIDTH - 1) / WIDTH;
-#pragma omp parallel for collapse(2) schedule(guided) num_threads(threads)
-    for (long g = 0; g < groups; g++)
-        for (long p = 0; p < count; p++)
-            multiply(y, x, sources, bounds[g], bounds[g + 1], panels + (experts[g] * count + p) * inputs * WIDTH, 0,
-                     p * WIDTH, inputs, outputs);
+/* Words `first` to `first + n` of panel p, as floats or as pairs of bfloat16. */
+INLINE void expand_as(const int type, const int unit, vector *out, const Matrix *m, long p, long first, long n,
+                      Ahead ahead) {
+    const words *in = (const words *)(m->panels + (p * m->depth + first) * WIDTH);
+    const long span = m->groups == 1 ? m->depth : m->inputs / m->groups / per_word(type); /* words */
+    for (long k = first, group = first / span; k < first + n; group++) {
+        vector scale[2] = {0}, zero[2] = {(vector){0} + 8.f * (type == U4), (vector){0} + 8.f * (type == U4)};
+        if (type != BF16 && group < m->groups) {
+            Lanes room;
+            const long at = (p * m->groups + group) * WIDTH;
+            memcpy(scale, widen(room, m->scales, m->scale_type, at, WIDTH), sizeof scale);
+            if (m->zeros) memcpy(zero, widen(room, m->zeros, I8, at, WIDTH), sizeof zero);
+            for (int h = 0; type == FP4 && h < 2; h++) scale[h] /= ((const vector *)m->divisors)[2 * p + h];
+        }
+        for (const long end = MIN(first + n, (group + 1) * span); k < end; k++, in += 2) {
+            fetch(&ahead);
+            const words word[2] = {in[0], in[1]};
+#define WEIGHT(i) weight_of(type, word[h], i, zero[h], scale[h])
+            UNROLLED for (int i = 0; i < per_word(type); i += 1 << unit)
+                UNROLLED for (int h = 0; h < 2; h++) *out++ = unit ? paired(WEIGHT(i), WEIGHT(i + 1)) : WEIGHT(i);
+        }
+    }
+}
+
+static void expand(long unit, Lanes *out, const Matrix *m, long p, long first, long n, Ahead ahead) {
+#define CASE(t) case t: \
+    if (HAS_PAIRS && unit == PAIRS) expand_as(t, PAIRS, (vector *)out, m, p, first, n, ahead); \
+    else expand_as(t, FLOATS, (vector *)out, m, p, first, n, ahead); \
+    break;
+    switch (m->type) { CASE(BF16) CASE(I8) CASE(FP8) CASE(U4) CASE(FP4) }
+#undef CASE
+}
+
+/* The sums of row r's two lines of bytes, as floats in the first's place. */
+static void finish(Lanes *sums, const Rows *rows, long r, const float *scales) {
+    const unsigned excess = AMX ? 0 : 128;
+    for (long j = 0; j < WIDTH; j++) {
+        const int high = (Float){sums[0][j]}.bits - excess * rows->totals[2 * r];
+        const int low = (Float){sums[1][j]}.bits - excess * rows->totals[2 * r + 1];
+        sums[0][j] = (256.f * high + low) * rows->scales[r] * scales[j];
+    }
+}
+
+/* `count` rows of the block, from `first` on, times one panel of an expert's. y starts at these rows. */
+static void multiply(char *y, long type, const Rows *rows, long first, long count, const Matrix *m, long expert,
+                     long panel_index) {
+    const long p = expert * CEIL(m->outputs, WIDTH) + panel_index;
+    const long column = panel_index * WIDTH, width = MIN(WIDTH, m->outputs - column);
+    const long unit = rows->unit, each = lines_for(unit), packed = per_word(m->type) >> unit;
+    /* Expanding is one more pass over the weights, and fetches its share. */
+    const long pace = CEIL(sizeof(Lanes), tiles_for(unit, each * count) + (packed > 1));
+    Lanes sums[2 * BLOCK + 16], expanded[CHUNK], room, more;
+    memset(sums, 0, each * count * sizeof *sums);
+    for (long k = 0; k < rows->depth; k += CHUNK) {
+        const long n = MIN(CHUNK, rows->depth - k);
+        const float *panel = m->panels + (p * m->depth + k / packed) * WIDTH;
+        Ahead ahead = {(const char *)panel + LEAD, pace};
+        if (packed > 1) {
+            expand(unit, expanded, m, p, k / packed, n / packed, ahead);
+            panel = expanded[0], ahead = (Ahead){ahead.at + pace * (n / packed), CEIL(pace, packed)};
+        }
+        add_tiles(unit, each * count, sums, rows->lines + k / CHUNK * rows->height + each * first, panel, n, ahead);
+    }
+    const float *scales = unit == BYTES ? widen(room, m->scales, m->scale_type, p * WIDTH, WIDTH) : 0;
+    const float *added = m->bias ? widen(more, m->bias, type, column, width) : 0;
+    for (long r = 0; r < count; r++) {
+        float *sum = sums[each * r];
+        if (unit == BYTES) finish(sums + each * r, rows, first + r, scales);
+        for (long j = 0; added && j < width; j++) sum[j] += added[j];
+        if (width == WIDTH) narrow(y, type, r * m->outputs + column, sum, WIDTH);
+        else narrow(y, type, r * m->outputs + column, sum, width);
+    }
+}
+
+/* The rows from bounds[g] to bounds[g + 1] go through matrix experts[g] of the stack. Row i is x[sources[i]], or
+ * without `sources` x[i]. x, y and the bias are of `type`. Gives 1 if memory ran out. */
+int grouped(long threads, char *y, const char *x, long type, const Matrix *m, const long *sources, const long *experts,
+            const long *bounds, long groups) {
+    const long panels = CEIL(m->outputs, WIDTH), size = size_of(type);
+    Rows rows;
+    rows.unit = HAS_BYTES && m->may_round ? BYTES : HAS_PAIRS && type == BF16 && m->type != F32 ? PAIRS : FLOATS;
+    rows.depth = m->depth * per_word(m->type) >> rows.unit;
+    rows.height = MIN(BLOCK, bounds[groups]) * lines_for(rows.unit);
+    char *memory = malloc((CEIL(rows.depth, CHUNK) * rows.height + 16) * sizeof(Chunk) + 64); /* AMX reads on */
+    if (!memory) return 1;
+    rows.lines = (Chunk *)(memory + -(size_t)memory % 64);
+    struct { long count; } __attribute__((aligned(64))) taken[threads];
+
+#pragma omp parallel num_threads(threads)
+    {
+        const long team = omp_get_num_threads(), me = omp_get_thread_num();
+        if (rows.unit != FLOATS) claim_tiles();
+        /* A block is as many whole groups as fit, or an even part of one. */
+        for (long g = 0, first = 0, last, end; first < bounds[groups]; first = end, g = last - (end < bounds[last])) {
+            for (last = g + 1; last < groups && bounds[last + 1] - first <= BLOCK;) last++;
+            end = first + CEIL(bounds[last] - first, MAX(1, CEIL(bounds[last] - first, BLOCK)));
+            if (first) {
+#pragma omp barrier
+            }
+            taken[me].count = 0;
+#pragma omp for
+            for (long i = first; i < end; i++)
+                take(&rows, i - first, x + (sources ? sources[i] : i) * m->inputs * size, type, m->inputs);
+            /* A thread streams through its own run of panels. Cores differ in speed, so it then helps the others. */
+            for (long turn = 0, tasks = (last - g) * panels; turn < team; turn++)
+                for (long owner = (me + turn) % team, task;;) {
+                    task = tasks * owner / team + __atomic_fetch_add(&taken[owner].count, 1, __ATOMIC_RELAXED);
+                    if (task >= tasks * (owner + 1) / team) break;
+                    const long group = g + task / panels;
+                    const long from = MAX(first, bounds[group]), to = MIN(end, bounds[group + 1]);
+                    if (from < to)
+                        multiply(y + from * m->outputs * size, type, &rows, from - first, to - from, m, experts[group], task % panels);
+                }
+        }
+        if (rows.unit != FLOATS) release_tiles();
+    }
+    free(memory);
+    return 0;
+}
+
+int linear(long threads, char *y, const char *x, long type, const Matrix *m, long rows) {
+    return grouped(threads, y, x, type, m, 0, (long[]){0}, (long[]){0, rows}, 1);
 }

@@ -14,5 +14,5 @@ def sample(library: Library, logits: Tensor, num_tokens: int, settings: Tensor, 
     if not (logits.is_contiguous() and settings.is_contiguous() and settings.nbytes == rows * SETTINGS.itemsize):
         raise ValueError("The sampler takes contiguous logits, and settings for each of their rows.")
     out = logits.new_empty(rows, len(RESULTS) + best * len(BEST), dtype=torch.float32)
-    library.call("sample", out, logits.data_ptr(), settings.data_ptr(), rows, width, min(num_tokens, width), best, kind)
+    library.call("sample", out, logits, settings, rows, width, min(num_tokens, width), best, kind)
     return out

@@ -8,11 +8,15 @@ import torch
 from diffulex import Diffulex
 from diffulex.bench.speed import floor, host, llama_cpp, stock
 from diffulex.bench.speed.floor import Product, counting_products
+from diffulex.bench.speed.formats import FORMATS, Variant
 from diffulex.bench.speed.run import Bench
 from diffulex.bench.speed.shapes import SHAPES, Shape, write_checkpoint
 from diffulex.bench.speed.works import RIVALS, WORKS, Work
 from diffulex.cli import main
+from diffulex.kernels import Format
+from support import engine_of
 
+FLOAT = Format("float32")
 TINY = SHAPES["tiny"]
 SMALL = Work(requests=2, shared=8, prompt=4, tokens=8, block=4, steps_per_block=2, rivals=RIVALS[:2])
 TINY_SIZES = {key: TINY.config[key] for key in TINY.config if key.endswith(("_size", "_heads", "_layers", "_dim"))}
@@ -63,10 +67,10 @@ def test_the_floor_counts_what_the_engine_multiplies(tmp_path):
         work.generate(llm, work.prompts(512, 0))
 
     def rows(inputs, outputs):
-        return sum(each.rows * count for each, count in products.items() if each[1:] == (inputs, outputs))
+        return sum(each.rows * count for each, count in products.items() if each[1:3] == (inputs, outputs))
 
     computed, predicted = 12 + 4, 4 + 2
-    assert products[Product(4, 32, 512)] == products[Product(2, 32, 512)] == 1
+    assert products[Product(4, 32, 512, FLOAT)] == products[Product(2, 32, 512, FLOAT)] == 1
     assert rows(32, 64) == 2 * computed  # q/k/v in both layers
     assert rows(8, 32) == 2 * (computed + predicted)  # two experts for a row, and the last layer skips rows
 
@@ -95,6 +99,24 @@ def test_sampling_is_timed_beside_greedy_decoding_and_transformers(monkeypatch, 
     assert "agree" not in table
 
 
+@pytest.mark.slow
+def test_each_format_runs_beside_its_own_rivals(tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(WORKS, "block-4", dataclasses.replace(SMALL, rivals=("transformers", "floor")))
+    assert speed("--work", "block-4", "--formats", *FORMATS, "--json", tmp_path / "a") == 0
+    timings = json.loads((tmp_path / "a").read_text())["results"]["block-4"]["timings"]
+    floats = [f"transformers{suffix}" for suffix in ("", "-bfloat16")]
+    others = [f"{name}-{format}" for name in ("diffulex", "floor") for format in FORMATS]
+    assert sorted(timings) == sorted(["diffulex", "floor", *floats, *others])
+    assert timings["floor-int4"]["format"] == "int4" and "diffulex-int4 runs at" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("format", [None, *FORMATS])
+def test_the_stored_size_is_what_the_engine_holds(format, tmp_path):
+    variant, shape = Variant("float32", format), Shape({**TINY.config, "hidden_size": 64, "head_dim": 16}, None)
+    with Bench(shape, tmp_path, "cpu", "float32", 1)._engine(shape, variant, SMALL, eager=True) as llm:
+        assert sum(each.nbytes for each in engine_of(llm).runner.model.parameters()) == variant.stored_bytes(shape)
+
+
 def test_different_tokens_fail_the_run(monkeypatch, capsys):
     monkeypatch.setitem(WORKS, "block-4", SMALL)
     monkeypatch.setattr(stock, "_write_best", lambda block, *_: block.fill_(7))
@@ -104,8 +126,8 @@ def test_different_tokens_fail_the_run(monkeypatch, capsys):
 
 @pytest.mark.skipif(bool(llama_cpp.why_not(torch.device("cpu"), torch.float32)), reason="llama.cpp is not installed.")
 def test_llama_cpp_runs_the_converted_model(tmp_path):
-    race = Bench(TINY, tmp_path, "cpu", "float32", 1).race(WORKS["full-attention"], ["llama.cpp"])
-    assert race.timings["llama.cpp"].median > 0
+    race = Bench(TINY, tmp_path, "cpu", "float32", 1).race(WORKS["full-attention"], ["llama.cpp"], FORMATS)
+    assert all(race.timings[f"llama.cpp{kind}"].median > 0 for kind in ("", "-Q8_0", "-Q4_0"))
 
 
 @pytest.mark.parametrize(
