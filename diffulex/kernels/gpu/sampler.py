@@ -268,17 +268,7 @@ def sample(logits: Tensor, num_tokens: int, settings: Tensor, best: int) -> Tens
     count, width = logits.shape
     out = logits.new_empty(count, len(RESULTS) + best * len(BEST), dtype=torch.float32)
     tiles = (min(triton.next_power_of_2(width), tile) for tile in _TILES)
+    sizes = width, min(num_tokens, width), _KEY_BITS[logits.dtype], *tiles
     if count:
-        _sample[(count,)](
-            logits,
-            settings,
-            out,
-            best,
-            width,
-            min(num_tokens, width),
-            _KEY_BITS[logits.dtype],
-            *tiles,
-            num_warps=16,
-            enable_fp_fusion=True,
-        )
+        _sample[(count,)](logits, settings, out, best, *sizes, num_warps=16, enable_fp_fusion=True)
     return out
