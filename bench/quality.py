@@ -7,10 +7,10 @@ import argparse
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from diffulex.config import resolve_config
 from diffulex.engine.runner import Runner
@@ -65,7 +65,7 @@ def distance(runner: Runner, texts: list[Tensor], exact: list[Tensor]) -> tuple[
 
 
 def rounded(runner: Runner, format: Format) -> Runner:
-    for matrix in multiplied(cast(nn.Module, runner.model).get_submodule("layers")):
+    for matrix in multiplied(runner.model.layers):
         for expert in range(matrix.experts) if matrix.experts else [None]:
             matrix.write(0, format.decode(format.encode(matrix.read(expert=expert))), expert)
     return runner

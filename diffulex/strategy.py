@@ -107,6 +107,8 @@ class Forward:
     """
     hook: Hook | None = None
     """Changes the logits of this forward and its branches."""
+    adapter: bool = True
+    """False runs this span without the request's adapter, if it has one. A branch says so for itself."""
 
 
 class Drawn(NamedTuple):

@@ -50,6 +50,7 @@ def _checked_span(forward: Forward, seq: Sequence, extent: int, computed: int, f
     start, end = forward.start, forward.end
     for name in ("start", "end", "final"):
         _expect(name, getattr(forward, name), _WHOLE, "a whole number")
+    _expect("adapter", forward.adapter, bool, "True or False")
     if not 0 <= start < end <= extent:
         raise StrategyError(f"Its span {start}..{end} is empty, or not within its extent 0..{extent}.")
     if start > computed:

@@ -8,7 +8,7 @@ from typing import Any
 
 from diffulex.engine.contract import checked_plan
 from diffulex.engine.intake import Job
-from diffulex.engine.span import Inputs, Span, rows_from
+from diffulex.engine.span import Inputs, Slots, Span, rows_from
 from diffulex.errors import StrategyError
 from diffulex.sampling import Draw
 from diffulex.strategy import Forward, Prediction
@@ -42,7 +42,7 @@ class Step:
 class Decoding:
     """The only caller of the strategy. Whatever the strategy raises comes through."""
 
-    def __init__(self, job: Job, shift: int) -> None:
+    def __init__(self, job: Job, shift: int, slots: Slots) -> None:
         self.seq, self.strategy = job.seq, job.strategy
         self.state: Any = None
         self.inputs = Inputs()
@@ -54,7 +54,7 @@ class Decoding:
         """The plans that predicted something, and have been applied."""
         self.forward: Forward | None = None
         """The plan that is under way."""
-        self._job, self._shift = job, shift
+        self._job, self._shift, self._slots = job, shift, slots
         self._branches: list[Inputs] = []
         self._cursor = 0
         self._seed: int | None = None
@@ -63,11 +63,15 @@ class Decoding:
         if self.forward is None:
             forward = self.strategy.plan(self.seq, self.state)
             own, *others = checked_plan(forward, self.seq, self._job, self.computed, self.final, self._shift)
+            if self._slots.merged and not all(each.adapter for each in (forward, *forward.branches)):
+                raise StrategyError(
+                    f"It needs forwards without the adapter, but that is merged into the weights: {self._slots.merged}."
+                )
             self._cursor = max(forward.start, self.final)  # what is final stays as it was computed
-            self.inputs.feed(forward, *own, self._cursor)
+            self.inputs.feed(forward, *own, self._cursor, self._slots)
             self._branches = [self.inputs.copy() for _ in others]
             for branch, inputs, its in zip(forward.branches, self._branches, others, strict=True):
-                inputs.feed(branch, *its, branch.start)
+                inputs.feed(branch, *its, branch.start, self._slots)
             self.forward = forward
         return self.forward
 

@@ -18,7 +18,9 @@ from diffulex.engine.predicting import predict
 from diffulex.engine.request import Piece, Request
 from diffulex.engine.runner import Runner
 from diffulex.engine.scheduler import Scheduler
+from diffulex.engine.span import Slots
 from diffulex.kernels.pool import page_bytes
+from diffulex.models.adapters import NONE, OWN
 from diffulex.outputs import Output, Stats
 from diffulex.sampling import Sampler
 
@@ -67,7 +69,7 @@ class Engine:
 
     def add(self, job: Job) -> Output:
         job.seq.embed = self._embed
-        request = Request(job, self._decode, self.config.options.page_size, self.sampler.shift)
+        request = Request(job, self._decode, self.config.options.page_size, self.sampler.shift, self._slots(job))
         self.requests[job.id] = request
         self.scheduler.add(request)
         return request.output
@@ -112,6 +114,9 @@ class Engine:
 
     def close(self) -> None:
         self.runner.close()
+
+    def _slots(self, job: Job) -> Slots:
+        return Slots(OWN, NONE if OWN in self.runner.slots else OWN, self.runner.model.merged)
 
     def _describe(self) -> str:
         runner, options = self.runner, self.config.options

@@ -1,14 +1,13 @@
 """Whether the weights fit the device, which is known before any is read."""
 
 from pathlib import Path
-from typing import cast
 
 import psutil
 import torch
 
 from diffulex.config import Config
 from diffulex.errors import UsageError
-from diffulex.kernels import Matrix, Model
+from diffulex.kernels import Matrix
 from diffulex.models.info import ModelInfo
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -33,9 +32,9 @@ def gib(size: float) -> str:
     return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
 
 
-def describe_weights(model: Model) -> str:
+def describe_weights(model: torch.nn.Module) -> str:
     """The size of the matrices that this rank holds, and their formats where they are quantised."""
-    matrices = [module for module in cast(torch.nn.Module, model).modules() if isinstance(module, Matrix)]
+    matrices = [module for module in model.modules() if isinstance(module, Matrix)]
     kinds = " and ".join(sorted({matrix.format.kind for matrix in matrices if not matrix.format.is_float}))
     return f"{gib(sum(matrix.nbytes for matrix in matrices))} for {f'{kinds} weights'.strip()}"
 

@@ -8,6 +8,7 @@ import torch
 from diffulex.engine.runner import Runner
 from diffulex.engine.span import Span
 from diffulex.kernels.batch import Batch, Indices
+from diffulex.models.adapters import OWN
 
 
 def flatten(spans: dict[Span, "array[int]"], page_size: int, scratch_page: int, shift: int, runner: Runner) -> Batch:
@@ -57,6 +58,8 @@ def flatten(spans: dict[Span, "array[int]"], page_size: int, scratch_page: int, 
         max_keys=int(key_bounds.max()),
     )
     _add_unusual_rows(batch, list(spans), firsts.tolist())
+    if runner.slots:
+        _add_adapters(batch, list(spans))
     _add_soft_inputs(batch, list(spans), firsts.tolist(), runner)
     return batch
 
@@ -88,6 +91,18 @@ def _add_unusual_rows(batch: Batch, spans: list[Span], firsts: list[int]) -> Non
         batch.positions = batch.positions.index_put((rows,), position_ids)
         if (hidden >= 0).any():
             batch.hidden = torch.full_like(batch.ids, -1).index_put_((rows,), hidden)
+
+
+def _add_adapters(batch: Batch, spans: list[Span]) -> None:
+    slots = array("q")
+    for span in spans:
+        rows, own = span.rows, span.inputs.adapters
+        if not own:
+            slots += array("q", [OWN]) * len(rows)
+        else:
+            slots.extend(own[rows.start : rows.stop] if isinstance(rows, range) else (own[row] for row in rows))
+    if slots.count(OWN) < len(slots):
+        batch.adapters = torch.from_numpy(np.frombuffer(slots, np.int64))
 
 
 def _add_soft_inputs(batch: Batch, spans: list[Span], firsts: list[int], runner: Runner) -> None:

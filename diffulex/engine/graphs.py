@@ -6,7 +6,7 @@ buffer. Visibility is data, which lets one graph serve any mix of requests and s
 
 import bisect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -59,9 +59,10 @@ class Graphs:
         max_rows: int,
         max_requests: int,
         max_keys: int,
+        adapted: bool = False,
     ) -> None:
         self._forward, self._pool, self._recorder = forward, pool, record
-        self._max_requests, self._max_keys = max_requests, max_keys
+        self._max_requests, self._max_keys, self._adapted = max_requests, max_keys, adapted
         self._sizes = BUCKETS[: bisect.bisect_left(BUCKETS, max_rows) + 1]
         self._soft = torch.zeros(self._sizes[-1], hidden_size, dtype=pool.dtype, device=pool.device)
         self._hidden = torch.empty_like(self._soft)
@@ -91,6 +92,8 @@ class Graphs:
         self._sizes, self._graphs = (), {}
 
     def _padded(self, batch: Batch, size: int, requests: int) -> Batch:
+        if self._adapted and batch.adapters is None:
+            batch = replace(batch, adapters=batch.ids[:0])
         width = -(-self._max_keys // batch.page_size)
         return batch.padded(size, requests, width, self._pool.num_pages * self._pool.page_size)
 

@@ -72,8 +72,8 @@ class PrefixKeys:
     """The cache keys of one request's final pages.
 
     A page's K/V depend on all that its rows see, directly or through other rows, which can lie past the page's end.
-    So its key covers the tokens and the visibility up to the first point that no earlier row sees beyond. The model
-    and its adapter are covered too, since a pool serves only one.
+    So its key covers the tokens, the visibility and the adapter slots up to the first point that no earlier row sees
+    beyond. The weights are covered too, since the pool forgets its keys when they change.
     """
 
     def __init__(self, page_size: int) -> None:
@@ -84,15 +84,17 @@ class PrefixKeys:
     def clear(self) -> None:
         self.keys, self._reach = [], 0
 
-    def extend(self, ids: "array[int]", see: "array[int]", final: int) -> None:
+    def extend(self, ids: "array[int]", see: "array[int]", final: int, adapters: "array[int] | None" = None) -> None:
         """Add the keys of the pages below `final`. No row below `final` sees past it."""
         while (end := (len(self.keys) + 1) * self._page_size) <= final:
             scanned = start = self._reach
             reach = max(start, end)
             while scanned < reach:
                 scanned, reach = reach, max(reach, max(see[scanned:reach]))
-            digest = hashlib.blake2b(self.keys[-1] if self.keys else b"", digest_size=16)
+            salt = b"with slots" if adapters else b""
+            digest = hashlib.blake2b(self.keys[-1] if self.keys else b"", digest_size=16, salt=salt)
             digest.update(ids[start:reach])
             digest.update(see[start:reach])
+            digest.update(adapters[start:reach] if adapters else b"")
             self.keys.append(digest.digest())
             self._reach = reach

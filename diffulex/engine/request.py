@@ -10,7 +10,7 @@ from diffulex.engine import speculation
 from diffulex.engine.decoding import Decoding, Step
 from diffulex.engine.intake import Job
 from diffulex.engine.pages import PrefixKeys
-from diffulex.engine.span import Span
+from diffulex.engine.span import Slots, Span
 from diffulex.engine.stopping import Decode, Stopper
 from diffulex.errors import StrategyError
 from diffulex.outputs import FinishReason
@@ -32,8 +32,8 @@ class Piece(NamedTuple):
 class Request:
     """Whatever the strategy raises fails this request alone."""
 
-    def __init__(self, job: Job, decode: Decode, page_size: int, shift: int) -> None:
-        self.decoding = Decoding(job, shift)
+    def __init__(self, job: Job, decode: Decode, page_size: int, shift: int, slots: Slots) -> None:
+        self.decoding = Decoding(job, shift, slots)
         self.output = job.new_output()
         self.pages = array("q")
         self.lent = array("q")

@@ -2,19 +2,19 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from diffulex.config import Config
 from diffulex.engine.fit import available_ram
 from diffulex.engine.graphs import Graphs, Recorder, cuda_recorder
 from diffulex.engine_options import MAX_BLOCK_SIZE
-from diffulex.kernels import Experts, Linear, Model, Pool, select_ops
+from diffulex.kernels import Experts, Linear, Pool, select_ops
 from diffulex.kernels.batch import Batch, upload
 from diffulex.kernels.selfcheck import Comparison, Heads, Mixture
 from diffulex.loading import load_model
+from diffulex.models.adapters import OWN
 from diffulex.models.shard import WHOLE, Shard
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -44,7 +44,9 @@ class Runner:
             quantization=options.quantization,
         )
         self.ops.pack(model)
-        self.model = cast(Model, model)
+        self.model = model
+        self.slots = {OWN} if info.adapter and not model.merged else set[int]()
+        """Those that hold an adapter which rows can switch on and off."""
         if self.device.type == "mps" or (self.device.type == "cuda" and self.ops.name == "triton"):
             self._check_kernels()
 
@@ -89,13 +91,21 @@ class Runner:
                 max_rows=self.config.options.max_num_batched_tokens,
                 max_requests=self.config.options.max_num_reqs,
                 max_keys=self.max_keys,
+                adapted=bool(self.slots),
             )
 
     def forward(self, batch: Batch) -> Tensor:
-        """The hidden states of `batch.rows`. The batch is on the CPU."""
+        """The hidden states of `batch.rows`. The batch is on the CPU.
+
+        Where the head is adapted, a last column has each row's slot, which so follows the row to `logits`.
+        """
         with self._running():
             hidden = None if self._graphs is None else self._graphs.run(batch)
-            return self._forward(batch.to(self.device)) if hidden is None else hidden
+            hidden = self._forward(batch.to(self.device)) if hidden is None else hidden
+            if not self.model.head.is_adapted:
+                return hidden
+            slots = torch.full_like(batch.rows, OWN) if batch.adapters is None else batch.adapters[batch.rows]
+            return torch.cat([hidden, self.upload(slots).to(hidden.dtype)[:, None]], 1)
 
     def copy_slots(self, pairs: Tensor) -> None:
         """In every layer, copy the K/V from the slots of the first row to those of the second."""
@@ -105,6 +115,8 @@ class Runner:
 
     def logits(self, hidden: Tensor) -> Tensor:
         with self._running():
+            if self.model.head.is_adapted:
+                return self.model.logits(hidden[:, :-1].contiguous(), hidden[:, -1].long())
             return self.model.logits(hidden)
 
     def sample(self, logits: Tensor, num_tokens: int, settings: Tensor, best: int) -> Tensor:
@@ -136,7 +148,7 @@ class Runner:
             for shape, layer in zip(self.model.attention_shapes, layers, strict=True)
         ]
         specs = [layer.experts for layer in layers if layer.experts]
-        modules = list(cast(nn.Module, self.model).modules())
+        modules = list(self.model.modules())
         held = [module for module in modules if isinstance(module, Experts)]
         matrices = [(each.weight.format, each.weight.inputs) for each in modules if isinstance(each, Linear)]
         mixtures = [

@@ -130,7 +130,7 @@ class Scheduler:
         if forward is None:
             self.retire(request)
         elif self._options.enable_prefix_caching and forward.final > len(request.prefix.keys) * self._options.page_size:
-            request.prefix.extend(decoding.inputs.ids, decoding.inputs.see, forward.final)
+            request.prefix.extend(decoding.inputs.ids, decoding.inputs.see, forward.final, decoding.inputs.adapters)
         if forward is not None and forward.final > decoding.final:
             shareable = min(len(request.prefix.keys), forward.final // self._options.page_size)
             while self._can_share(request) and len(request.pages) < shareable:

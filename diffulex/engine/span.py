@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,15 @@ from diffulex.kernels.batch import Indices
 from diffulex.strategy import Forward
 
 _NO_SLOTS = np.zeros(0, np.int64)
+
+
+class Slots(NamedTuple):
+    """The adapter slots of a request's rows, with `Forward.adapter` on and off."""
+
+    on: int = 0
+    off: int = 0
+    merged: str | None = None
+    """Why it can't be off, if it can't."""
 
 
 @dataclass(slots=True)
@@ -20,11 +30,13 @@ class Inputs:
     see: "array[int]" = field(default_factory=lambda: array("q"))
     unusual: dict[int, tuple[int, int]] = field(default_factory=dict)
     """The position id and the hidden key (or -1) of the few rows that have either."""
+    adapters: "array[int]" = field(default_factory=lambda: array("q"))
+    """The slots. It stays empty for a request that has no adapter to switch."""
 
     def copy(self) -> "Inputs":
-        return Inputs(self.ids[:], self.see[:], dict(self.unusual))
+        return Inputs(self.ids[:], self.see[:], dict(self.unusual), self.adapters[:])
 
-    def feed(self, forward: Forward, ids: "array[int]", see: "array[int]", first: int) -> None:
+    def feed(self, forward: Forward, ids: "array[int]", see: "array[int]", first: int, slots: Slots) -> None:
         """Take the forward's inputs from position `first` on."""
         start, end, rows = forward.start, forward.end, forward.rows
         if rows is None:
@@ -33,6 +45,10 @@ class Inputs:
             for row in rows_from(forward, first):
                 self.ids[row : row + 1] = ids[row - start : row - start + 1]
                 self.see[row : row + 1] = see[row - start : row - start + 1]
+        if slots.on or slots.off:
+            slot = array("q", [slots.on if forward.adapter else slots.off])
+            for run in [range(first, end)] if rows is None else (range(r, r + 1) for r in rows_from(forward, first)):
+                self.adapters[run.start : run.stop] = slot * len(run)
         if self.unusual or forward.position_ids is not None or forward.hide:
             for row in rows_from(forward, first):
                 turned_as = row if forward.position_ids is None else forward.position_ids[row - start]

@@ -4,7 +4,7 @@ from diffulex.kernels.batch import Batch
 from diffulex.kernels.formats import Format
 from diffulex.kernels.linear import Activation, Experts, Linear
 from diffulex.kernels.matrix import Matrix
-from diffulex.kernels.ops import Attention, DenseLayer, HeadNorms, Model, Ops, Rotation
+from diffulex.kernels.ops import Attention, DenseLayer, HeadNorms, Ops, Rotation
 from diffulex.kernels.pool import AttentionShape, Pool
 from diffulex.kernels.selection import select_ops
 
@@ -19,7 +19,6 @@ __all__ = [
     "HeadNorms",
     "Linear",
     "Matrix",
-    "Model",
     "Ops",
     "Pool",
     "Rotation",

@@ -35,6 +35,8 @@ class Batch:
     """[T] A layer with a sliding window w also hides the keys below `anchor - w + 1`. Usually the position."""
     hidden: Tensor | None = field(default=None, metadata={"filler": -1})
     """[T] One key that a row is blind to, or -1."""
+    adapters: Tensor | None = field(default=None, metadata={"filler": 0})
+    """[T] The slot of each row's adapter. None is slot 0 for all, and stays None when the batch is padded."""
     starts: Tensor
     """[R + 1] Request r owns the rows from starts[r] to starts[r + 1]."""
     page_table: Tensor
@@ -71,6 +73,8 @@ class Batch:
             )
 
         fillers = {f.name: f.metadata["filler"] for f in _row_fields()} | {"slots": scratch_slot}
+        if self.adapters is None:
+            del fillers["adapters"]
         per_row: dict[str, Any] = {name: grown(vars(self)[name], rows, filler) for name, filler in fillers.items()}
         table = self.page_table[:, :width]
         return Batch(

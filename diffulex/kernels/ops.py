@@ -3,14 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from diffulex.kernels.batch import Batch
 from diffulex.kernels.linear import Activation, Experts, Linear
-from diffulex.kernels.pool import AttentionShape, Pool
+from diffulex.kernels.pool import Pool
 
 
 @dataclass(frozen=True)
@@ -130,22 +130,3 @@ class Ops(ABC):
         The draw is by Gumbel-max, and its noise is a hash of the seed, the position and the id. So every request has
         its own generator on any device, and rounding changes a draw only at a near-tie.
         """
-
-
-class Model(Protocol):
-    """What the runner asks of a model, which is also an `nn.Module`."""
-
-    @property
-    def attention_shapes(self) -> Sequence[AttentionShape]: ...
-
-    def __call__(self, batch: Batch, attention: Attention) -> Tensor:
-        """The final hidden states of `batch.rows`.
-
-        CUDA graphs record this call, so it must not read a tensor's values on the host.
-        """
-
-    def logits(self, hidden: Tensor) -> Tensor: ...
-
-    def embed(self, ids: Tensor) -> Tensor: ...
-
-    def expected_embedding(self, probs: Tensor) -> Tensor: ...

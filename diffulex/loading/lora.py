@@ -53,22 +53,41 @@ class LoRA:
                 self._adapted.add(path)
                 self._edit(f"{path}.weight", functools.partial(self._merge, path))
 
-    def take(self, path: str, shape: tuple[int, int], rows: slice, columns: slice) -> LowRank | None:
+    def take(self, path: str, shape: tuple[int, int]) -> LowRank | None:
         if path not in self._own.factors:
             return None
         own, prefix = Tensors(self._own.owner, self._own.factors[path]), f"{PREFIX}{path}.lora_"
         rank, scale = self._rank_and_scale(path)
-        bias = scale * own.get(f"{prefix}B.bias", shape[:1]).whole()[rows] if f"{prefix}B.bias" in own.names else None
+        bias = own.get(f"{prefix}B.bias", shape[:1]).whole() if f"{prefix}B.bias" in own.names else None
         if self._is_plain and self._has_plain_tensors(path):
             down, up = own.get(f"{prefix}A.weight", (rank, shape[1])), own.get(f"{prefix}B.weight", (shape[0], rank))
             self._adapted.add(path)
-            return LowRank(down.whole()[:, columns], up.whole()[rows], scale, bias)
+            return LowRank(down.whole(), up.whole(), scale, bias)
         if bias is None:
             return None  # the change is in the source
-        return LowRank(torch.zeros(0, shape[1])[:, columns], torch.zeros(len(bias), 0), scale, bias)
+        return LowRank(torch.zeros(0, shape[1]), torch.zeros(len(bias), 0), scale, bias)
 
     def replaces(self, name: str) -> bool:
         return name in self._changed
+
+    def unswitchable(self) -> str | None:
+        """What it has that can't be switched on for some rows and off for others, if anything."""
+        own, names = self._own, self._architecture.names
+        if layer_order(self._info):
+            return "it replicates layers"
+        if trained := [*own.copies.keys() - own.frozen, *own.tokens]:
+            return f"it trains whole tensors or rows of them ({some_of(trained)})"
+        if routed := [path for path in own.factors if f".{names.experts}." in f"{path}."]:
+            return f"it adapts routed experts ({some_of(routed)})"
+        if names.embedding in own.factors:
+            return "it adapts the embedding"
+        if not (self._is_plain and all(map(self._has_plain_tensors, own.factors))):
+            return "it is a variant, such as DoRA or PiSSA, that is more than a low-rank term beside the weights"
+        for name in sorted(own.frozen):
+            base = self._base.stored.get(name) or self._base.stored[f"{names.embedding}.weight"]
+            if not own.copies[name].equals(base):
+                return f"it brings a {name} that differs from the model's"
+        return None
 
     def check_all_used(self) -> None:
         if left := [name for path, each in self._own.factors.items() if path not in self._adapted for name in each]:

@@ -47,6 +47,7 @@ def load_model(
     )
     if lora:
         lora.check_all_used()
+        model.merged = "pre_merge_lora is set" if merge_lora else lora.unswitchable()
     return model
 
 

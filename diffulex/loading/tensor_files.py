@@ -16,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from diffulex.errors import UsageError
+from diffulex.kernels.matrix import chunks
 from diffulex.loading.files import lfs_hint
 from diffulex.models.source import Coded
 
@@ -50,6 +51,11 @@ class Stored(NamedTuple):
     def whole(self) -> Tensor:
         """A float32 copy."""
         return self.rows(0, self.shape[0]).to(torch.float32, copy=True)
+
+    def equals(self, other: "Stored") -> bool:
+        runs = chunks(slice(0, self.shape[0]), math.prod(self.shape[1:]))
+        pairs = ([each.rows(run.start, run.stop).float().cpu() for each in (self, other)] for run in runs)
+        return self.shape == other.shape and all(torch.equal(*pair) for pair in pairs)
 
 
 def unwrapped(name: str) -> str:

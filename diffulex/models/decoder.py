@@ -1,11 +1,15 @@
 """The one decoder that every family runs on."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 
 from diffulex.errors import warn
 from diffulex.kernels import Attention, AttentionShape, Ops
 from diffulex.kernels.batch import Batch
+from diffulex.models.adapters import LoRALinear, Switch
 from diffulex.models.architecture import Architecture
 from diffulex.models.blocks import AddNorm, Build, Pass
 from diffulex.models.fusion import Fusion
@@ -53,6 +57,8 @@ class Decoder(nn.Module):
         self.architecture = architecture
         self.ops = ops
         self.shard = weights.shard
+        self.merged: str | None = None
+        """Why the adapter that it was loaded with has become part of its weights, if it has."""
         self.embedding = Embedding(build)
         # The head comes early: it may need a passing copy of itself, and memory is still nearly empty.
         self.head = _head(build, self.embedding)
@@ -66,6 +72,13 @@ class Decoder(nn.Module):
         self.norm = AddNorm(build, architecture.names.final_norm)
         weights.check_all_used(architecture.names.ignored)
 
+        # Past the last layer's attention, only the wanted rows go on.
+        self._every_row, self._wanted_rows = Switch(), Switch()
+        late = {self.head, *layers[-1].modules()} - {layers[-1].attention.qkv_proj}
+        for module in self.modules():
+            if isinstance(module, LoRALinear):
+                module.switch = self._wanted_rows if module in late else self._every_row
+
         self.attention_shapes: tuple[AttentionShape, ...] = tuple(layer.attention.shape for layer in layers)
         ropes = list(dict.fromkeys(layer.attention.rope for layer in architecture.layers))
         self._ropes = [
@@ -75,6 +88,13 @@ class Decoder(nn.Module):
 
     def forward(self, batch: Batch, attention: Attention) -> Tensor:
         """The final, normed hidden states of `batch.rows`, in that order."""
+        if batch.adapters is None:
+            return self._hidden(batch, attention)
+        wanted = batch.adapters[batch.rows]
+        with self._switched(self._every_row, batch.adapters), self._switched(self._wanted_rows, wanted):
+            return self._hidden(batch, attention)
+
+    def _hidden(self, batch: Batch, attention: Attention) -> Tensor:
         rotations = [self.ops.rotation(batch.positions, frequencies, gain) for frequencies, gain in self._ropes]
         by_layer = [rotations[rope] for rope in self._rope_of_layer]
         x, residual = self._inputs(batch), None
@@ -85,7 +105,11 @@ class Decoder(nn.Module):
             x, residual = self.layers[index](x, residual, Pass(attention, by_layer[index], batch.is_soft, rows))
         return self.norm(x, residual)[0]
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor, adapters: Tensor | None = None) -> Tensor:
+        """`adapters` is as in a `Batch`, for these rows."""
+        if adapters is not None:
+            with self._switched(self._wanted_rows, adapters):
+                return self.logits(hidden)
         logits = self.shard.join(self.head(hidden), self.architecture.vocab_size)
         cap = self.architecture.logit_cap
         return logits if cap is None else logits.float().div_(cap).tanh_().mul_(cap)
@@ -97,6 +121,14 @@ class Decoder(nn.Module):
         """The mean of `embed` under each row of `probs`, which is [n, vocab_size]."""
         return self.embedding.expected(probs)
 
+    @contextlib.contextmanager
+    def _switched(self, switch: Switch, slots: Tensor) -> Iterator[None]:
+        switch.set(slots, readable=slots.is_cpu and not self.ops.capturable)
+        try:
+            yield
+        finally:
+            switch.set(None)
+
     def _inputs(self, batch: Batch) -> Tensor:
         embedded = self.embedding(batch.ids)
         if batch.soft is None or batch.is_soft is None:
@@ -107,7 +139,7 @@ class Decoder(nn.Module):
         return torch.where(batch.is_soft[:, None], soft, embedded)
 
 
-def _head(build: Build, embedding: Embedding) -> nn.Module:
+def _head(build: Build, embedding: Embedding) -> LoRALinear:
     architecture, weights = build.architecture, build.weights
     part = Submatrix(architecture.names.head, (architecture.vocab_size, architecture.hidden_size), embedding.span)
     if not architecture.tied_head:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from diffulex.kernels import DenseLayer, Linear, Ops
+from diffulex.kernels import DenseLayer, Ops
+from diffulex.models.adapters import LoRALinear
 from diffulex.models.blocks import MLP, AddNorm, SelfAttention
 from diffulex.models.layers import Layer
 
@@ -61,7 +62,7 @@ def _as_dense(layer: Any) -> DenseLayer | None:
     if not _are_stock(parts, [AddNorm, SelfAttention, AddNorm, MLP]):
         return None
     linears = attention.qkv_proj, attention.o_proj, mlp.gate_up_proj, mlp.down_proj
-    if not _are_stock(linears, [Linear] * 4):
+    if not _are_stock(linears, [LoRALinear] * 4) or any(linear.is_adapted for linear in linears):
         return None
     gains, eps = (before.weight, between.weight), (before.eps, between.eps)
     return DenseLayer(linears, gains, eps, attention.head_norms(), mlp.activation)

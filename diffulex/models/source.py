@@ -8,6 +8,7 @@ from torch import Tensor
 
 from diffulex.errors import UsageError
 from diffulex.kernels.formats import Format, Planes
+from diffulex.models.adapters import Factor, Size
 
 Index = tuple[slice, ...]
 
@@ -32,19 +33,28 @@ class Coded:
 
 @dataclass(frozen=True)
 class LowRank:
-    """An adapter's change to one layer: W + scale * up @ down, and b + bias. In float32."""
+    """An adapter's change to one layer: W + scale * up @ down, and b + scale * bias. In float32."""
 
     down: Tensor
     up: Tensor
     scale: float
     bias: Tensor | None = None
 
+    @property
+    def size(self) -> Size:
+        return Size(len(self.down), self.scale, self.bias is not None)
+
+    @property
+    def factors(self) -> dict[Factor, Tensor]:
+        both: dict[Factor, Tensor] = {"down": self.down, "up": self.up}
+        return both if self.bias is None else {**both, "bias": self.bias}
+
 
 class Adapter(Protocol):
     """The changes that can run beside the weights. An adapter's other changes are in the source that comes with it."""
 
-    def take(self, path: str, shape: tuple[int, int], rows: slice, columns: slice) -> LowRank | None:
-        """The change to those rows and columns of the module at `path`, if it is adapted."""
+    def take(self, path: str, shape: tuple[int, int]) -> LowRank | None:
+        """The change to the module at `path`, if it is adapted."""
 
     def replaces(self, name: str) -> bool:
         """Whether the source has the adapter's tensor under this name, in place of the checkpoint's."""

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from diffulex.errors import UsageError
 from diffulex.kernels.formats import Format, Kind
-from diffulex.kernels.linear import Linear
 from diffulex.kernels.matrix import Matrix, chunks, frozen
+from diffulex.models.adapters import OWN, LoRALinear
 from diffulex.models.shard import Shard
 from diffulex.models.source import Adapter, Coded, Index, LowRank, TensorSource, some_of
 
@@ -36,19 +36,6 @@ class Submatrix:
     def size(self) -> tuple[int, int]:
         rows, columns = self.index
         return rows.stop - rows.start, columns.stop - columns.start
-
-
-class LoRALinear(nn.Module):
-    """A linear layer with its adapter kept apart. The adapters of a packed layer's parts run as one."""
-
-    def __init__(self, base: Linear, down: Tensor, up: Tensor) -> None:
-        super().__init__()
-        self.base = base
-        self.down = frozen(down)
-        self.up = frozen(up)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.base(x).addmm_(x @ self.down.T, self.up.T)
 
 
 class Weights:
@@ -113,14 +100,14 @@ class Weights:
                 raise UsageError(f"The adapter's lora_bias is not supported on {part.path}, which can't have a bias.")
         return self._matrix(experts, changes, stacked=True)
 
-    def linear(self, *parts: Submatrix, bias: bool = False, dtype: torch.dtype | None = None) -> nn.Module:
+    def linear(self, *parts: Submatrix, bias: bool = False, dtype: torch.dtype | None = None) -> LoRALinear:
         """One layer whose output is the parts' outputs, side by side. With a `dtype` it is never quantised."""
         changes = [self._change(part) for part in parts]
         merge = self._merges(parts)
         matrix = self._matrix([parts], [changes if merge else [None] * len(parts)], dtype)
         return self._layer(matrix, parts, changes, bias, dtype or self.dtype, merge)
 
-    def tied_linear(self, part: Submatrix, embedding: Submatrix, table: Matrix) -> nn.Module:
+    def tied_linear(self, part: Submatrix, embedding: Submatrix, table: Matrix) -> LoRALinear:
         """A layer that shares the embedding's table, unless a merged adapter changes it."""
         change, merge = self._change(part), self._merges([embedding])
         if change is not None and merge:
@@ -140,10 +127,9 @@ class Weights:
             )
 
     def _change(self, part: Submatrix) -> LowRank | None:
-        """Over all columns, since a row's scale depends on them all."""
         if self._adapter is None or part.stack:
             return None
-        return self._adapter.take(part.path, part.shape, part.index[0], slice(None))
+        return self._adapter.take(part.path, part.shape)
 
     def _merges(self, parts: Sequence[Submatrix]) -> bool:
         """Rounding a checkpoint's quantised weights again would lose most of an adapter, so there it runs apart."""
@@ -204,8 +190,7 @@ class Weights:
         for rows in [kept] if part.stack else chunks(kept, part.shape[1]):
             weight, first = self._rows(part, rows, torch.float32), rows.start - kept.start
             if change is not None:
-                up = change.up[first : first + len(weight)]
-                weight.addmm_(up.to(self.device), change.down.to(self.device), alpha=change.scale)
+                weight.addmm_(change.up[rows].to(self.device), change.down.to(self.device), alpha=change.scale)
             matrix.write(start + first, weight, expert, columns)
 
     def _rows(self, part: Submatrix, rows: slice, dtype: torch.dtype) -> Tensor:
@@ -228,21 +213,25 @@ class Weights:
         bias: bool,
         dtype: torch.dtype,
         merged: bool,
-    ) -> nn.Module:
-        offsets = None
-        if bias or any(change and change.bias is not None for change in changes):
-            whole = torch.cat([self._bias(*each, stored=bias) for each in zip(parts, changes, strict=True)])
-            # Ranks that split the columns add up their outputs, and the bias must count once.
-            offsets = whole.to(dtype) * (parts[0].kept_columns is None or self.shard.rank == 0)
-        layer = Linear(matrix, offsets)
-        if merged or not any(changes):
-            return layer
-        down = torch.cat([change.down[:, parts[0].index[1]] for change in changes if change])
-        ups = (c.scale * c.up if c else torch.zeros(p.size[0], 0) for p, c in zip(parts, changes, strict=True))
-        return LoRALinear(layer, down.to(self.device, dtype), torch.block_diag(*ups).to(self.device, dtype))
+    ) -> LoRALinear:
+        # Ranks that split the columns add up their outputs, and a bias must count once.
+        offsets, adds_bias = None, parts[0].kept_columns is None or self.shard.rank == 0
+        folded = changes if merged else [None] * len(parts)
+        if bias or any(change and change.bias is not None for change in folded):
+            whole = torch.cat([self._bias(*each, stored=bias) for each in zip(parts, folded, strict=True)])
+            offsets = whole.to(dtype) * adds_bias
+        layer = LoRALinear(matrix, offsets, parts, dtype, adds_bias)
+        apart = {part.path: change for part, change in zip(parts, changes, strict=True) if change and not merged}
+        layer.reserve(OWN, {path: change.size for path, change in apart.items()})
+        for path, change in apart.items():
+            for factor, tensor in change.factors.items():
+                layer.write(OWN, path, factor, tensor)
+        return layer
 
     def _bias(self, part: Submatrix, change: LowRank | None, stored: bool) -> Tensor:
         bias = self.empty(part.size[0], dtype=torch.float32).zero_()
         if stored:
             self.copy(f"{part.path}.bias", part.shape[:1], part.index[:1], bias)
-        return bias if change is None or change.bias is None else bias + change.bias.to(bias)
+        if change is None or change.bias is None:
+            return bias
+        return bias + change.scale * change.bias[part.index[0]].to(bias)

@@ -156,7 +156,7 @@ def test_an_adapter_is_not_rounded_into_a_quantised_checkpoint(tmp_path, merge):
     adapter = copy_of(ADAPTERS / "dream-d2f", tmp_path)
     edit_json(adapter / "adapter_config.json", base_model_name_or_path=None)
     ours, theirs = (load(each, lora_path=adapter, pre_merge_lora=merge) for each in (packed, recovered))
-    assert ours.layers[0].attention.qkv_proj.base.weight.format.kind == "int4"
+    assert ours.layers[0].attention.qkv_proj.weight.format.kind == "int4"
     torch.testing.assert_close(logits_of(ours, some_ids()), logits_of(theirs, some_ids()), atol=1e-3, rtol=0)
 
 
