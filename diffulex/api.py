@@ -55,7 +55,7 @@ class Diffulex:
         use_tqdm: bool | None = None,
         progress_log_interval: float = 0.1,
     ) -> Outputs:
-        """Answer strings or lists of ids, in order. If one of them is refused, none runs.
+        """Answer strings or lists of ids, in order, each `n` times. If one of them is refused, none runs.
 
         By default a progress bar shows on a terminal. It is redrawn at most every `progress_log_interval` seconds.
         """
@@ -214,7 +214,7 @@ class Diffulex:
         jobs = []
         for index, (prompt, its_params) in enumerate(zip(prompts, each, strict=True)):
             try:
-                jobs.append(self._intake(prompt, its_params, watched=False))
+                jobs += self._intake.answers(prompt, its_params)
             except UsageError as error:
                 raise UsageError(f"Prompt {index}: {error}" if len(prompts) > 1 else str(error)) from None
         return jobs

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from diffulex.compat import results as original
-from diffulex.sequence import Write
+from diffulex.sequence import Sample, Write
 
 FinishReason = Literal["eos", "length", "stop", "max_nfe", "repetition", "aborted", "error"]
 
@@ -48,6 +48,36 @@ class Output:
     """The time of the steps that this request took part in."""
     steps: int = field(default=0, repr=False)
     """The strategy's steps. They equal `nfe`, except that under speculation one forward can serve several."""
+    samples: list[Sample] | None = field(default=None, repr=False)
+    """Under `SamplingParams.logprobs`, one for each of `completion_ids`."""
+    tail: list[Sample | None] | None = field(default=None, repr=False)
+    """With `samples`, once it has ended: the rest of the last block, past the EOS and `max_tokens`. None is a mask."""
+
+    @property
+    def completion_ids(self) -> list[int]:
+        """`token_ids`, and the EOS if one ended it."""
+        has_eos = self.finish_reason == "eos" and self.result is None
+        return self.token_ids + [token for token in self.draft_ids[:has_eos] if token is not None]
+
+    @property
+    def step_map(self) -> list[int] | None:
+        """For each of `completion_ids`, the strategy's step that wrote it last, counted from 1."""
+        return self._column("step")
+
+    @property
+    def logprobs(self) -> list[float] | None:
+        """For each of `completion_ids`, its log-probability in that step, tempered but not filtered."""
+        return self._column("logprob")
+
+    @property
+    def entropies(self) -> list[float] | None:
+        """For each of `completion_ids`, the entropy of the distribution that it came from, in nats."""
+        return self._column("entropy")
+
+    @property
+    def top_logprobs(self) -> list[dict[int, float]] | None:
+        """For each of `completion_ids`, that distribution's best tokens with their log-probabilities, best first."""
+        return self._column("top_logprobs")
 
     @property
     def is_finished(self) -> bool:
@@ -69,9 +99,12 @@ class Output:
         """`finish_reason` in the original Diffulex's words."""
         return original.completion_reason(self.finish_reason, len(self.token_ids) == self.max_tokens)
 
+    def _column(self, name: str) -> list[Any] | None:
+        return None if self.samples is None else [getattr(sample, name) for sample in self.samples]
+
 
 class Outputs(list[Output]):
-    """The answers of one `generate` call, in prompt order."""
+    """The answers of one `generate` call, in prompt order. With `n`, a prompt's answers follow each other."""
 
     def __init__(self, outputs: Iterable[Output], seconds: float, decode: Callable[[list[int]], str]) -> None:
         super().__init__(outputs)

@@ -1,7 +1,7 @@
 """The settings of one request."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 from diffulex.errors import UsageError
@@ -18,6 +18,10 @@ class SamplingParams(Checked):
     max_repetition_run: int | None = option(None, "Stop on this many equal tokens in a row.", low=1)
     ignore_eos: bool = option(False, "Treat the EOS as an ordinary token.")
     _: KW_ONLY
+    n: int = option(1, "Answers for each prompt. With a seed, they get seed, seed + 1 and so on.", low=1)
+    logprobs: int | None = option(
+        None, "Record each token's step, log-probability and entropy, and this many of the best tokens.", low=0
+    )
     top_p: float | None = option(None, "Draw from the fewest tokens that hold this much probability.", low=0, high=1)
     top_k: int | None = option(None, "Draw from this many best tokens. 0 is off.", low=0)
     seed: int | None = option(None, "Seed of this request's draws. By default a fresh one.")
@@ -38,3 +42,10 @@ class SamplingParams(Checked):
         object.__setattr__(self, "stop", tuple(stop))
         if self.decoding_options is not None:
             object.__setattr__(self, "decoding_options", dict(self.decoding_options))
+
+
+def each_answer(params: SamplingParams) -> list[SamplingParams]:
+    """The settings of each of the `n` answers."""
+    if params.n == 1:
+        return [params]
+    return [replace(params, n=1, seed=None if params.seed is None else params.seed + i) for i in range(params.n)]

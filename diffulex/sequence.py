@@ -3,6 +3,7 @@
 import bisect
 import copy
 import itertools
+import math
 import operator
 import random
 from collections import abc
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from diffulex.errors import StrategyError
 from diffulex.facts import ModelFacts
 from diffulex.params import SamplingParams
-from diffulex.strategy import Prediction
+from diffulex.strategy import Drawn, Prediction
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -37,6 +38,21 @@ class Write(NamedTuple):
     """The likeliest other token."""
     runner_up_confidence: float | None
     """The probability of `runner_up`."""
+
+
+class Sample(NamedTuple):
+    """How a position got its token, under `SamplingParams.logprobs`."""
+
+    token: int
+    """The id that was written last."""
+    step: int
+    """The strategy's step that wrote it, counted from 1."""
+    logprob: float
+    """Tempered but not filtered. NaN if the strategy chose a token that the model neither drew nor listed."""
+    entropy: float
+    """Of the same distribution, in nats."""
+    top_logprobs: dict[int, float]
+    """Its best tokens with their log-probabilities, best first."""
 
 
 class Sequence:
@@ -81,11 +97,14 @@ class Sequence:
         """What `keep` was given in this step."""
         self.trace: list[Write] | None = [] if params.trace else None
         """The writes so far, if the request asked for a trace."""
+        self.samples: dict[int, Sample] | None = None if params.logprobs is None else {}
+        """By filled position, if the request asked for log-probabilities."""
         self.result: Any = None
         """What `finish` was given."""
         self._is_masked = bytearray(token is None for token in given)
         self._step = 0
         self._prediction = Prediction()
+        self._drawn_before: dict[int, Drawn] = {}
 
     @property
     def first_masked(self) -> int:
@@ -133,8 +152,11 @@ class Sequence:
         self._is_masked += b"\1" * (end - len(self.tokens))
         self.tokens += [self.mask_id or 0] * (end - len(self.tokens))
 
-    def write(self, position: int, token: int, *, forced: bool = False) -> bool:
-        """Fill a position or edit it, and say whether that changed anything. `forced` goes into the trace."""
+    def write(self, position: int, token: int, *, forced: bool = False, drawn: Drawn | None = None) -> bool:
+        """Fill a position or edit it, and say whether that changed anything. `forced` goes into the trace.
+
+        For a token that was drawn in another step or for another position, pass its entry of `Prediction.drawn`.
+        """
         token = operator.index(token)
         self._check_writable("wrote", position)
         if token == self.mask_id or not 0 <= token < self.model.vocab_size:
@@ -146,6 +168,8 @@ class Sequence:
         elif self.tokens[position] == token:
             return False
         self.tokens[position] = token
+        if self.samples is not None:
+            self.samples[position] = self._sample(position, token, drawn)
         if self.trace is not None:
             self.trace.append(
                 self._record(position, token, ("forced" if forced else "accepted") if fills else "edited")
@@ -156,7 +180,8 @@ class Sequence:
         """Write the predicted token at each position, and count those that changed."""
         changed = 0
         for position in positions:
-            changed += self.write(position, prediction.token[position], forced=forced)
+            drawn = prediction.drawn.get(position)
+            changed += self.write(position, prediction.token[position], forced=forced, drawn=drawn)
         return changed
 
     def erase(self, position: int) -> bool:
@@ -168,6 +193,8 @@ class Sequence:
             self.trace.append(self._record(position, self.tokens[position], "erased"))
         self._is_masked[position], self.tokens[position] = 1, self.mask_id or 0
         self.num_erased += 1
+        if self.samples is not None:
+            del self.samples[position]
         return True
 
     def keep(self, branch: int) -> None:
@@ -182,13 +209,14 @@ class Sequence:
 
     def observe(self, nfe: int, prediction: Prediction) -> None:
         """The engine's call before `apply`, with the step's number, so that a trace can say what the model thought."""
+        self._drawn_before = self._prediction.drawn or self._drawn_before
         self._step, self._prediction, self.kept = nfe, prediction, None
 
     def fork(self) -> "Sequence":
-        """The engine's copy for a guess. It is not traced."""
+        """The engine's copy for a guess. It records nothing."""
         other = object.__new__(type(self))
-        own = {"tokens": self.tokens[:], "_is_masked": self._is_masked[:], "rng": copy.copy(self.rng), "trace": None}
-        vars(other).update(vars(self), **own)
+        own = {"tokens": self.tokens[:], "_is_masked": self._is_masked[:], "rng": copy.copy(self.rng)}
+        vars(other).update(vars(self), **own, trace=None, samples=None)
         return other
 
     def _check_writable(self, did: str, position: int) -> None:
@@ -198,6 +226,13 @@ class Sequence:
             raise StrategyError(f"It {did} position {position}, which is in the prompt.")
         if position < self.settled:
             raise StrategyError(f"It {did} position {position}, which is in settled text and may have been streamed.")
+
+    def _sample(self, position: int, token: int, given: Drawn | None) -> Sample:
+        """From the first distribution that knows the token: the strategy's word, this step's, or the last step's."""
+        for drawn in (given, self._prediction.drawn.get(position), self._drawn_before.get(position)):
+            if drawn is not None and (logprob := drawn.logprob_of(token)) is not None:
+                return Sample(token, self._step, logprob, drawn.entropy, dict(drawn.best[: self.params.logprobs]))
+        return Sample(token, self._step, math.nan, math.nan, {})
 
     def _record(self, position: int, token: int, how: How) -> Write:
         prediction = self._prediction

@@ -114,11 +114,15 @@ class Forward:
 class Drawn(NamedTuple):
     """One position's tempered but unfiltered distribution. A greedy request's temperature counts as 1."""
 
+    token: int
+    """The one that was drawn."""
     logprob: float
-    """Of `Prediction.token`."""
     entropy: float
-    best: list[tuple[int, float]]
+    best: abc.Sequence[tuple[int, float]]
     """(token, log-probability), best first."""
+
+    def logprob_of(self, token: int) -> float | None:
+        return self.logprob if token == self.token else dict(self.best).get(token)
 
 
 @dataclass

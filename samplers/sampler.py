@@ -1,6 +1,7 @@
 """From the hidden states of a whole step to each request's prediction, with one copy to the device and one back."""
 
 import dataclasses
+import functools
 import itertools
 import operator
 from collections.abc import Iterator, Sequence
@@ -21,6 +22,7 @@ _EXTRAS = [name for name in _SWITCHES if name in RESULTS]
 """Each is a switch of `Wants`, a column of the results and a part of a `Prediction`."""
 _ID_COLUMNS = ("token", "argmax", "id")
 
+_as_drawn: Any = functools.partial(tuple.__new__, Drawn)
 _extras_of = operator.attrgetter(*_EXTRAS, "top_k")
 _options_of = operator.attrgetter(
     *(name for name in Draw._fields if name not in ("positions", "wants", "seed")),
@@ -121,9 +123,22 @@ def _predictions(draws: Sequence[Draw], counts: list[int], results: np.ndarray) 
         for draw in draws
     ]
     for draw, prediction, end, count in zip(draws, predictions, itertools.accumulate(counts), counts, strict=True):
-        if draw.logprobs is not None or draw.wants.logprob_of is not None or any(_extras_of(draw.wants)):
+        if draw.wants.logprob_of is not None or any(_extras_of(draw.wants)):
             _add_extras(prediction, draw, results[end - count : end])
+    if any(draw.logprobs is not None for draw in draws):
+        _add_drawn(predictions, draws, counts, results)
     return predictions
+
+
+def _add_drawn(predictions: list[Prediction], draws: Sequence[Draw], counts: list[int], results: np.ndarray) -> None:
+    """Rollouts need this for every row of every step, so the columns are read once and no Python runs for a row."""
+    columns = [_column(results, name) for name in ("token", "drawn_logprob", "drawn_entropy")]
+    for draw, prediction, end, count in zip(draws, predictions, itertools.accumulate(counts), counts, strict=True):
+        if draw.logprobs is not None:
+            rows = slice(end - count, end)
+            best = _best(results[rows], draw.logprobs, "logprob") if draw.logprobs else [()] * count
+            values = zip(*(column[rows] for column in columns), best, strict=True)
+            prediction.drawn = dict(zip(draw.positions, map(_as_drawn, values), strict=True))
 
 
 def _add_extras(prediction: Prediction, draw: Draw, rows: np.ndarray) -> None:
@@ -133,9 +148,6 @@ def _add_extras(prediction: Prediction, draw: Draw, rows: np.ndarray) -> None:
         parts["logprob"] = _column(rows, "logprob")
     if wants.top_k:
         parts["top_k"] = _best(rows, wants.top_k, "probability")
-    if draw.logprobs is not None:
-        columns = _column(rows, "drawn_logprob"), _column(rows, "drawn_entropy"), _best(rows, draw.logprobs, "logprob")
-        parts["drawn"] = list(map(Drawn, *columns))
     for name, values in parts.items():
         setattr(prediction, name, dict(zip(draw.positions, values, strict=True)))
 

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, field, replace
 from statistics import fmean
-from typing import Literal
+from typing import Any, Literal
 
 from diffulex import Forward, Prediction, Sequence, Strategy, option
 from diffulex.samplers import above, best, wants_for
+from diffulex.strategy import Drawn
 
 
 @dataclass
@@ -14,10 +15,11 @@ class Rounds:
     finished: int  # the end of the leading blocks that have no mask
     cached: int = 0
     lookaheads: list[tuple[int, int, float]] = field(default_factory=list)  # position, token and score
+    drawn: dict[int, Drawn] = field(default_factory=dict)  # what they were drawn from, for log-probabilities
     # Under full attention K/V depend on the round that stored them, and so does a shifted model's next prediction.
     stores: list[Forward] = field(default_factory=list)
     lost: int = 0
-    first: dict[str, float] = field(default_factory=dict)
+    first: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,13 +95,14 @@ class LoPA(Strategy[Rounds]):
         forward, prediction = [*anchor.branches, anchor][winner], options[winner]
         seq.grow(forward.end)
         if forward is not anchor:
-            seq.write(*state.lookaheads[winner][:2])
+            position, token, _ = state.lookaheads[winner]
+            seq.write(position, token, drawn=state.drawn.get(position))
             seq.keep(winner)
         if self.attention == "full" and state.cached < state.finished:
             state.stores.append(replace(forward, predict=(), branches=()))
             reads_back = seq.model.alignment == "shift" and state.finished in prediction.token
-            names = {"token", "confidence", self.score} if reads_back else ()
-            state.first = {name: vars(prediction)[name][state.finished] for name in names}
+            names = {"token", "confidence", "drawn", self.score} if reads_back else ()
+            state.first = {name: part[state.finished] for name in names if (part := vars(prediction)[name])}
         state.cached, state.end, state.lost, before = state.finished, forward.end, 0, seq.masked(0, forward.end)
         for start in range(state.finished, state.end, self.block_size):
             masked = seq.masked(start, start + self.block_size)
@@ -109,6 +112,7 @@ class LoPA(Strategy[Rounds]):
         state.finished = seq.first_masked - (seq.first_masked - seq.prompt_len) % self.block_size
         ahead, scores = best(prediction, seq.masked(0, state.end), self.branches, self.score), self.scores(prediction)
         state.lookaheads = [(position, prediction.token[position], scores[position]) for position in ahead]
+        state.drawn = {position: prediction.drawn[position] for position in ahead if prediction.drawn}
 
     def preempt(self, seq: Sequence, state: Rounds) -> None:
         state.lost = len(state.stores) or 1

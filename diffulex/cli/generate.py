@@ -40,7 +40,7 @@ def main(argv: list[str]) -> int:
     sampling = [
         dataclasses.replace(option, default=_DEFAULTS.get(name, option.default))
         for name, option in options_of(SamplingParams).items()
-        if option.kind is not None and name not in ("trace", "speculative_steps")
+        if option.kind is not None and name not in ("n", "logprobs", "trace", "speculative_steps")
     ]
     flags.add_flags(parser, "sampling", sampling, "sampling.")
     args, model, options = flags.parse_with_engine(parser, argv, default_model="demo")

@@ -12,7 +12,7 @@ from diffulex.params import SamplingParams
 from diffulex.server.options import RequestDefaults, ServerOptions
 
 # A benchmark's seed is for its documents. As a default it would give every client the same draws.
-_NOT_FOR_REQUESTS = ("seed", "trace")
+_NOT_FOR_REQUESTS = ("seed", "trace", "n", "logprobs")
 
 
 def main(argv: list[str], as_module: bool = False) -> int:

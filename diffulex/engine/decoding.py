@@ -110,10 +110,12 @@ class Decoding:
 
     def draw(self, span: Span) -> Draw:
         params, wants, temperature = self.seq.params, span.forward.wants, self._temperature(span.forward)
+        # A strategy may write any token that it asked to see, so those need their log-probabilities too.
+        listed = None if params.logprobs is None else max(params.logprobs, wants.top_k, int(wants.argmax))
         if params.trace and wants.top_k < 2:
             wants = dataclasses.replace(wants, top_k=2)
         seed = self.seed() if temperature else 0
-        return Draw(span.predict, wants, temperature, params.top_p, params.top_k, seed, self.seq.mask_id)
+        return Draw(span.predict, wants, temperature, params.top_p, params.top_k, seed, self.seq.mask_id, listed)
 
     def ran(self, end: int) -> None:
         """The plan's own rows have run up to here."""

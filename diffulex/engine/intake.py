@@ -11,9 +11,9 @@ from diffulex.config import Config
 from diffulex.engine_options import MAX_BLOCK_SIZE
 from diffulex.errors import StrategyError, UsageError
 from diffulex.outputs import Output
-from diffulex.params import SamplingParams
+from diffulex.params import SamplingParams, each_answer
 from diffulex.prompts import Prompt, encode_gapped, with_suffix
-from diffulex.sequence import Sequence
+from diffulex.sequence import Sample, Sequence
 from diffulex.strategy import Strategy
 
 logger = logging.getLogger("diffulex")
@@ -41,7 +41,8 @@ class Job:
     def new_output(self) -> Output:
         seq, holes = self.seq, len(self.seq.holes)
         given = seq.limit - holes if holes else seq.prompt_len
-        return Output(self.id, given, max_tokens=holes or seq.params.max_tokens, trace=seq.trace)
+        samples: list[Sample] | None = None if seq.samples is None else []
+        return Output(self.id, given, max_tokens=holes or seq.params.max_tokens, trace=seq.trace, samples=samples)
 
     def blame(self, error: Exception) -> str:
         """The request's error, for an exception from its strategy."""
@@ -59,10 +60,23 @@ class Intake:
         self._default = config.strategy()
         self._seen = {config.decoding_strategy}
 
+    def answers(self, prompt: Prompt, params: SamplingParams) -> list[Job]:
+        """An unwatched job for each of the `n` answers. The prefix cache lets them share the prompt's K/V."""
+        each = each_answer(params) if isinstance(params, SamplingParams) else [params]
+        return [self(prompt, own, watched=False) for own in each]
+
     def __call__(self, prompt: Prompt, params: SamplingParams, watched: bool = True) -> Job:
         if not isinstance(params, SamplingParams):
             raise UsageError(f"Expected SamplingParams, not {type(params).__name__}.")
         model, max_len = self._config.model, self._config.max_model_len
+        if params.n > 1:
+            raise UsageError(
+                f"add_request gives one id for one answer, so n can't be {params.n}. Use generate, or add the prompt "
+                "once for each answer, with seed, seed + 1 and so on.",
+                field="n",
+            )
+        if (params.logprobs or 0) >= model.num_tokens:
+            raise UsageError(f"logprobs must be below the model's {model.num_tokens} tokens.", field="logprobs")
         strategy = self._strategy(params)
         ids = encode_gapped(self._tokenizer, prompt, model.vocab_size)
         if params.suffix is not None:

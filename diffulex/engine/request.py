@@ -105,6 +105,7 @@ class Request:
     def finish(self, reason: FinishReason) -> None:
         self.output.finish_reason = self._stopper.close(reason)
         self._update_draft()
+        self._update_samples(len(self.output.completion_ids))
 
     def fail(self, message: str) -> None:
         logger.warning("Request %d failed. %s", self.output.req_id, message)
@@ -149,12 +150,22 @@ class Request:
         if settled > seq.settled:
             reason = self._stopper.feed(seq.answer(seq.settled, settled))
             seq.settled = settled
+            self._update_samples(len(self.output.token_ids))
         if reason is None and seq.result is not None:
             self.output.result, reason = seq.result, "eos"
         if reason is None and self.decoding.steps == seq.params.max_nfe:
             reason = "max_nfe"
         if reason is not None:
             self.finish(reason)
+
+    def _update_samples(self, count: int) -> None:
+        seq, output = self.decoding.seq, self.output
+        if seq.samples is None or output.samples is None:
+            return
+        positions = seq.writable(0, len(seq.tokens))
+        output.samples += [seq.samples[position] for position in positions[len(output.samples) : count]]
+        if output.is_finished:
+            output.tail = [seq.samples.get(position) for position in positions[count:]]
 
     def _update_draft(self) -> None:
         self.output.draft_ids = self.decoding.seq.draft_answer(len(self.output.token_ids))

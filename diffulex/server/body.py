@@ -10,7 +10,7 @@ from diffulex import registry
 from diffulex.chat import ChatOptions
 from diffulex.errors import UsageError, advice, unknown
 from diffulex.options import Checked, Option, option, options_of
-from diffulex.params import SamplingParams
+from diffulex.params import SamplingParams, each_answer
 from diffulex.server.encoding import DEEPEST, is_within
 from diffulex.server.errors import HttpError, invalid
 from diffulex.server.service import Order, Service
@@ -29,10 +29,10 @@ class Delivery(Checked):
 
 
 def sampling_options(defaults: Mapping[str, Any] | None = None) -> dict[str, Option]:
-    """A trace has no place in any route's answer."""
+    """Those that every route takes. A trace has no place in any answer, and /v1 reads `n` and `logprobs` itself."""
     declared = _with_defaults(SamplingParams, defaults or {})
     declared["top_k"] = dataclasses.replace(declared["top_k"], low=-1)  # vLLM's clients write -1 for off
-    del declared["trace"]
+    del declared["trace"], declared["n"], declared["logprobs"]
     return declared
 
 
@@ -145,10 +145,10 @@ class Body:
 
     def _order(self, encode: Callable[[], list[list[int]]], count: int, delivery: Delivery, copies: int) -> Order:
         params, limit = self._params(), self._limits.request_timeout
-        seeds = [None if params.seed is None else params.seed + copy for copy in range(copies)]
+        answers = each_answer(dataclasses.replace(params, n=copies))
         return Order(
-            lambda: [prompt for prompt in encode() for _ in seeds],
-            [dataclasses.replace(params, seed=seed) for seed in seeds] * count,
+            lambda: [prompt for prompt in encode() for _ in answers],
+            answers * count,
             copies,
             min(delivery.timeout or limit, limit),
             self.size,

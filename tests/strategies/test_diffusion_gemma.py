@@ -88,3 +88,12 @@ def test_a_tight_pool_and_a_preemption_at_every_step_change_nothing(pair):
 def test_no_other_strategy_runs_this_model(pair):
     with pytest.raises(UsageError, match=r"Valid choices: diffusion_gemma\."):
         pair[1].generate([[1]], SamplingParams(decoding_strategy="block"))
+
+
+def test_the_argmax_that_is_written_has_its_own_log_probability(pair):
+    options = {"max_denoising_steps": 3, "t_max": 5, "t_min": 4}
+    own, listed = pair[1].generate(
+        [[5, 6, 7]] * 2, [SamplingParams(1, CANVAS, seed=0, logprobs=k, decoding_options=options) for k in (0, 1)]
+    )
+    assert [list(best) for best in listed.top_logprobs] == [[token] for token in own.completion_ids] != []
+    assert own.logprobs == pytest.approx([max(best.values()) for best in listed.top_logprobs], abs=1e-4)

@@ -252,3 +252,12 @@ def test_a_strategy_among_anothers_options_travels_with_its_file():
     job = llm._intake([1, 2], likelihood_params(llm.config, [3], draws=1, seed=0))
     (sources,) = pack_job(job).files
     assert (sources.path, sources.files[sources.main].source) == (file.resolve(), file.read_bytes())
+
+
+def test_rollouts_come_back_from_the_replicas(start):
+    its = SamplingParams(1.5, 12, n=3, seed=2, logprobs=2)
+    for ours, theirs in zip(
+        start()[0].generate(PROMPTS[:2], its), load("sdar").generate(PROMPTS[:2], its), strict=True
+    ):
+        assert (ours.completion_ids, ours.step_map) == (theirs.completion_ids, theirs.step_map)
+        assert ours.logprobs == pytest.approx(theirs.logprobs, abs=2e-3) and len(ours.tail) == len(theirs.tail)
