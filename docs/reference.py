@@ -16,11 +16,11 @@ from diffulex.engine_options import EngineOptions
 from diffulex.facts import ModelFacts
 from diffulex.options import Option, options_of
 from diffulex.outputs import Outputs
-from diffulex.sequence import Write
+from diffulex.sequence import Sample, Write
 
 PAGE = Path(__file__).with_name("reference.md")
 MODULES = ("diffulex", "diffulex.strategies.templates", "diffulex.samplers", "diffulex.check", "diffulex.trace")
-HANDED_OUT = (Outputs, Write, ModelFacts)
+HANDED_OUT = (Outputs, Sample, Write, ModelFacts)
 INTERNAL = {"Sequence.__init__", "Sequence.observe", "Stats.count", "Outputs.__init__", "DiffulexLM.translator"}
 UNDOCUMENTED = "*Undocumented.*"
 HEAD = """\
