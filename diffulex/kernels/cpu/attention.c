@@ -41,8 +41,8 @@ INLINE void tile(long height, Lanes *sums, const float *x, const long *rows, con
 INLINE long next_height(long left) { return left >= 2 * ROWS ? ROWS : left > ROWS ? (left + 1) / 2 : left; }
 
 /* The pool's rows at `places` as floats, side by side. An int8 pool has `scales`. */
-static void gather(float *out, const void *layer, const float *scales, long type, long first, const long *places, long n,
-                   long dim) {
+static void gather(float *out, const void *layer, const float *scales, long type, long first, const long *places,
+                   long n, long dim) {
     for (long k = 0; k < n; k++, out += dim) {
         const long at = first + places[k];
         for (long j = 0; j < dim; j += 32) __builtin_prefetch(layer + (at + 8 * dim + j) * size_of(scales ? I8 : type));

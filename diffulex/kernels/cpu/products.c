@@ -11,10 +11,8 @@
 #include "kernels.h"
 #include "units.h"
 
-enum { BLOCK = 192 }; /* Rows that stay in the cache while all panels pass. */
-#ifndef LEAD
-#define LEAD 16384 /* Bytes between the weights in use and those being fetched. */
-#endif
+enum { BLOCK = 192 };  /* Rows that stay in the cache while all panels pass. */
+enum { LEAD = 16384 }; /* Bytes between the weights in use and those being fetched. */
 
 /* A block of rows as the multiplier takes them: [chunks][height][CHUNK] words. As BYTES, a row is rounded to 16 bits
  * and takes two lines, its high and its low byte. One byte would lose the row's small values to its outliers. */
@@ -176,7 +174,8 @@ int grouped(long threads, char *y, const char *x, long type, const Matrix *m, co
                     const long group = g + task / panels;
                     const long from = MAX(first, bounds[group]), to = MIN(end, bounds[group + 1]);
                     if (from < to)
-                        multiply(y + from * m->outputs * size, type, &rows, from - first, to - from, m, experts[group], task % panels);
+                        multiply(y + from * m->outputs * size, type, &rows, from - first, to - from, m,
+                                 experts[group], task % panels);
                 }
         }
         if (rows.unit != FLOATS) release_tiles();

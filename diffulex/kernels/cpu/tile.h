@@ -1,7 +1,7 @@
 /* What the kernels share: vectors, and an exponential that vectorises.
  *
- * Every tensor is contiguous. Each result is summed in float32 and in one fixed order, whatever the batch and the number
- * of threads. The build sets LANES, the floats in a vector.
+ * Every tensor is contiguous. Each result is summed in float32 and in one fixed order, whatever the batch and the
+ * number of threads. The build sets LANES, the floats in a vector.
  */
 
 #pragma once

@@ -12,7 +12,8 @@ typedef union { float value; unsigned bits; } Float;
 INLINE long size_of(long type) { return type == F32 ? 4 : type <= F16 ? 2 : 1; }
 
 /* Inlined, its loops would double the time to compile. */
-static __attribute__((noipa, unused)) float *convert(float *restrict room, const void *from, long type, long at, long n) {
+__attribute__((noipa, unused))
+static float *convert(float *restrict room, const void *from, long type, long at, long n) {
     const half *halves = (const half *)from + at;
     const signed char *bytes = (const signed char *)from + at;
     /* The bits of a narrow float move into a float's fields, where only the exponent's bias is wrong. */

@@ -42,7 +42,8 @@ enum { HAS_BYTES = 1 };
 #define ADD_BYTES(sum, a, b) (vector) _mm512_dpbusd_epi32((__m512i)sum, (__m512i)((words)a ^ ~0x7f7f7f7f), (__m512i)b)
 #elif defined __AVXVNNI__
 enum { HAS_BYTES = 1 };
-#define ADD_BYTES(sum, a, b) (vector) _mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)((words)a ^ ~0x7f7f7f7f), (__m256i)b)
+#define ADD_BYTES(sum, a, b) \
+    (vector) _mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)((words)a ^ ~0x7f7f7f7f), (__m256i)b)
 #else
 enum { HAS_BYTES = 0 };
 #define ADD_BYTES(sum, a, b) sum
@@ -83,7 +84,9 @@ INLINE void vector_tile_of(const int unit, const int height, Lanes *sums, const 
 INLINE void vector_tile(const int unit, long height, Lanes *sums, const Chunk *x, const float *panel, long n,
                         Ahead ahead) {
 #define CASE(h) case h: if (h <= TALL) vector_tile_of(unit, h, sums, x, panel, n, ahead); break;
-    switch (height) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) CASE(7) CASE(8) CASE(9) CASE(10) CASE(11) CASE(12) }
+    switch (height) {
+        CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) CASE(7) CASE(8) CASE(9) CASE(10) CASE(11) CASE(12)
+    }
 #undef CASE
 }
 
@@ -94,8 +97,20 @@ static const struct { char palette[16]; short bytes[16]; char rows[16]; } TILES 
 #define claim_tiles() _tile_loadconfig(&TILES)
 #define release_tiles() _tile_release()
 
+/* All of a step's fetches at once would take the buffers that loading a tile needs. */
+INLINE void fetch_quarter(Ahead *ahead) {
+    for (long line = 0; line < 4 * ahead->pace; line += 64) __builtin_prefetch(ahead->at + line, 0, 2);
+    ahead->at += 4 * ahead->pace;
+}
+
+/* Weights that only one tile reads needn't stay in the L1 cache. */
+#define LOAD_WEIGHTS(to, from) \
+    if (ahead.pace == sizeof(Lanes)) _tile_stream_loadd(to, from, sizeof(Lanes)); \
+    else _tile_loadd(to, from, sizeof(Lanes))
+
 /* It takes 16 or 32 rows, whatever those past `height` hold, and n is a multiple of 16. */
-INLINE void amx_tile(const int unit, long height, Lanes *sums, const Chunk *x, const float *panel, long n, Ahead ahead) {
+INLINE void amx_tile(const int unit, long height, Lanes *sums, const Chunk *x, const float *panel, long n,
+                     Ahead ahead) {
 #define ADD(sum, a, b) if (unit == PAIRS) _tile_dpbf16ps(sum, a, b); else _tile_dpbssd(sum, a, b)
 #define EACH_SUM(move) \
     move(0, sums[0], sizeof *sums); move(1, sums[0] + 16, sizeof *sums); \
@@ -106,17 +121,18 @@ INLINE void amx_tile(const int unit, long height, Lanes *sums, const Chunk *x, c
 #endif
     __asm__ volatile("" ::: "memory"); /* GCC's intrinsics don't say that they read or write it. */
     EACH_SUM(_tile_loadd)
-    for (long k = 0; k < n; k += 16, ahead.at += 16 * ahead.pace) {
-        for (long line = 0; line < 16 * ahead.pace; line += 64) __builtin_prefetch(ahead.at + line, 0, 2);
+    for (long k = 0; k < n; k += 16) {
         _tile_loadd(4, x[0] + k, sizeof *x);
-        _tile_loadd(6, panel + k * WIDTH, sizeof *sums);
+        LOAD_WEIGHTS(6, panel + k * WIDTH);
         ADD(0, 4, 6);
-        _tile_loadd(7, panel + k * WIDTH + 16, sizeof *sums);
+        fetch_quarter(&ahead);
+        LOAD_WEIGHTS(7, panel + k * WIDTH + 16);
         ADD(1, 4, 7);
-        if (height <= 16) continue;
-        _tile_loadd(5, x[16] + k, sizeof *x);
-        ADD(2, 5, 6);
-        ADD(3, 5, 7);
+        fetch_quarter(&ahead);
+        if (height > 16) { _tile_loadd(5, x[16] + k, sizeof *x); ADD(2, 5, 6); }
+        fetch_quarter(&ahead);
+        if (height > 16) { ADD(3, 5, 7); }
+        fetch_quarter(&ahead);
     }
     EACH_SUM(_tile_stored)
     __asm__ volatile("" ::: "memory");
@@ -129,7 +145,7 @@ INLINE void amx_tile(const int unit, long height, Lanes *sums, const Chunk *x, c
 
 INLINE long tiles_for(long unit, long rows) { return CEIL(rows, AMX && unit != FLOATS ? 32 : TALL); }
 
-/* Each tile fetches its share of what is ahead. Vector tiles are of even heights: a short one would wait on its sums. */
+/* Each tile fetches its share of what is ahead. Vector tiles are alike in height: a short one waits on its sums. */
 static void add_tiles(long unit, long rows, Lanes *sums, const Chunk *x, const float *panel, long n, Ahead ahead) {
     for (long left = tiles_for(unit, rows), height; left; left--, rows -= height, sums += height, x += height) {
         height = AMX && unit != FLOATS ? MIN(rows, 32) : CEIL((int)rows, (int)left);
