@@ -65,7 +65,7 @@ def replayed(monkeypatch):
 def captured(llm, record):
     runner = llm._backend.runner
     runner.capture(record)
-    for layer in runner.pool.layers:
+    for layer in runner.pool.scales or runner.pool.layers:
         layer.data.fill_(torch.nan)
     return runner
 
@@ -82,12 +82,14 @@ def test_padded_batches_give_the_golden_tokens(name, replayed):
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="With a GPU, real graphs are tested instead.")
-@pytest.mark.parametrize("model", ["llada2", "gemma"])
+@pytest.mark.parametrize("model", ["llada2", "gemma", "sdar-moe"])
 def test_a_recording_of_the_triton_path_serves_other_batches(model, replayed, monkeypatch, tmp_path):
     pytest.importorskip("triton")
     monkeypatch.setattr(runner_module, "MAX_BLOCK_SIZE", 8)  # Long key ranges would be split, and slow to interpret.
     options = {"max_num_batched_tokens": 32, "max_num_reqs": 2, "max_model_len": 32, "page_size": 4}
-    if model == "gemma":
+    if model == "sdar-moe":
+        start = lambda **more: load(model, quantization="fp8", kv_cache_dtype="int8", **options, **more)  # noqa: E731
+    elif model == "gemma":
         build_gemma(tmp_path)
         start = lambda **more: Diffulex(tmp_path, max_denoising_steps=2, **options, **more)  # noqa: E731
     else:
