@@ -49,7 +49,8 @@ class Option:
             return value
         if isinstance(value, str) and value in self.choices:
             return value
-        spells_none = isinstance(value, str) and str not in members and value.strip().lower() in ("none", "null")
+        is_free_text = str in members and not self.choices
+        spells_none = isinstance(value, str) and not is_free_text and value.strip().lower() in ("none", "null")
         if self.optional and (value is None or spells_none):
             return None
         with contextlib.suppress(ValueError):

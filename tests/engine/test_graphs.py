@@ -82,17 +82,16 @@ def test_padded_batches_give_the_golden_tokens(name, replayed):
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="With a GPU, real graphs are tested instead.")
-@pytest.mark.parametrize("model", ["llada2", "gemma", "sdar-moe"])
+@pytest.mark.parametrize("model", ["llada2", "gemma"])
 def test_a_recording_of_the_triton_path_serves_other_batches(model, replayed, monkeypatch, tmp_path):
     pytest.importorskip("triton")
     monkeypatch.setattr(runner_module, "MAX_BLOCK_SIZE", 8)  # Long key ranges would be split, and slow to interpret.
     options = {"max_num_batched_tokens": 32, "max_num_reqs": 2, "max_model_len": 32, "page_size": 4}
-    if model == "sdar-moe":
-        start = lambda **more: load(model, quantization="fp8", kv_cache_dtype="int8", **options, **more)  # noqa: E731
-    elif model == "gemma":
+    if model == "gemma":
         build_gemma(tmp_path)
         start = lambda **more: Diffulex(tmp_path, max_denoising_steps=2, **options, **more)  # noqa: E731
     else:
+        options |= {"quantization": "fp8", "kv_cache_dtype": "int8"}
         start = lambda **more: load(model, decoding_strategy="dmax", block_size=4, **options, **more)  # noqa: E731
     prompts, params = [list(range(5, 18)), [7, 9, 4]], SamplingParams(0, 3, seed=0)
     with start() as eager, start(kernels="triton") as llm:

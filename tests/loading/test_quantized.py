@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from diffulex import Diffulex, SamplingParams
+from diffulex.engine_options import EngineOptions
 from diffulex.errors import DiffulexWarning, UsageError
 from diffulex.kernels import Matrix, select_ops
 from diffulex.loading import Shard, load_model
@@ -209,6 +210,10 @@ def test_two_ranks_give_the_tokens_of_one():
     assert tokens(CHECKPOINTS / "sdar-moe", tensor_parallel_size=2, **options) == tokens(
         CHECKPOINTS / "sdar-moe", **options
     )
+
+
+def test_a_flag_or_a_sweep_can_turn_the_option_off():
+    assert [EngineOptions(quantization=text).quantization for text in ("null", "none", "int8")] == [None, None, "int8"]
 
 
 def test_ranks_that_split_a_row_round_it_as_one_rank_does():
