@@ -19,6 +19,10 @@ from diffulex.strategy import Strategy
 DEFAULT_MAX_MODEL_LEN = 4096
 
 
+class UnfitStrategyError(UsageError):
+    """The strategy can't run this model, whatever its options."""
+
+
 @dataclass(frozen=True)
 class Config:
     model: ModelInfo
@@ -50,7 +54,7 @@ class Config:
         label = _label(name)
         if reason := _refusal(cls, self.model):
             valid = [n for n in registry.strategy_names() if not _refusal(registry.find_strategy(n), self.model)]
-            raise UsageError(
+            raise UnfitStrategyError(
                 f"The strategy {label} cannot run {self.model.name}: {reason}. Valid choices: {', '.join(valid)}."
             )
         declared = options_of(cls)
@@ -83,15 +87,18 @@ class Config:
         return {key: (values[key], "given" if key in self.given else derived.get(key, "default")) for key in values}
 
 
-def resolve_config(model: str, options: Mapping[str, Any]) -> Config:
-    """Check every option and fill in the rest from the checkpoint. No weight is read."""
+def resolve_config(model: str, options: Mapping[str, Any], *, local: bool = True) -> Config:
+    """Check every option and fill in the rest from the checkpoint. No weight is read.
+
+    Unless `local`, another machine will run the model, so this one need not have the device.
+    """
     engine_names = [*options_of(EngineOptions), "decoding_strategy"]
     asked = EngineOptions(**{key: options[key] for key in options if key in options_of(EngineOptions)})
     rest = {key: options[key] for key in options if key not in engine_names}
     name = options.get("decoding_strategy")
     if name is not None:
         _check_names(rest, name, engine_names)  # before anything is downloaded
-    device = choose_device(asked.device, local=asked.ray_address is None)
+    device = choose_device(asked.device, local=local and asked.ray_address is None)
     info = inspect_model(model, asked)
     if name is None:
         _check_names(rest, name := info.default_strategy, engine_names)

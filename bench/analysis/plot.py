@@ -26,7 +26,7 @@ def draw(sweep: Record, title: str, path: Path) -> None:
             axes.vlines(x, low, high, color=colour, alpha=0.4)
             axes.plot(x, y, marker=_MARKERS[number % len(_MARKERS)], markersize=5, color=colour, label=legend)
             for point, place in zip(points, zip(x, y, strict=True), strict=True):
-                value = _literal(shown(point["swept"][sweep["along"]]))
+                value = _literal(shown(point["swept"][along]) if (along := sweep["along"]) in point["swept"] else "")
                 labels.append(axes.annotate(value, place, (4, 4), textcoords="offset points", fontsize=8, color=colour))
         axes.set_xlabel(text)
         axes.margins(x=0.08, y=0.08)

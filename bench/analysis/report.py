@@ -19,6 +19,11 @@ def label(swept: Mapping[str, Any]) -> str:
     return " ".join(f"{shown(key.rpartition('.')[2])}={shown(value)}" for key, value in swept.items())
 
 
+def swept_keys(points: Iterable[Record]) -> list[str]:
+    """A point lacks the keys that its strategy has no option for."""
+    return list(dict.fromkeys(key for point in points for key in point["swept"]))
+
+
 def shown(value: Any) -> str:
     """As it would be written in a config."""
     bare = isinstance(value, str) and value and value.isprintable() and value == value.strip()
@@ -100,10 +105,10 @@ def print_run(summary: Record) -> None:
 
 
 def print_sweep(sweep: Record) -> None:
-    keys = [key.rpartition(".")[2] for key in sweep["points"][0]["swept"]]
+    keys = swept_keys(sweep["points"])
     rows = (
         [
-            *map(shown, point["swept"].values()),
+            *(shown(point["swept"].get(key, "-")) for key in keys),
             accuracy(point["accuracy"], (point["accuracy_low"], point["accuracy_high"])),
             number(point["tpf"]),
             number(point["tokens_per_second"], 1),
@@ -111,7 +116,8 @@ def print_sweep(sweep: Record) -> None:
         ]
         for point in sweep["points"]
     )
-    print_table([*keys, "accuracy (95%)", "tpf", "tokens/s", "positions/token"], rows)
+    names = [key.rpartition(".")[2] for key in keys]
+    print_table([*names, "accuracy (95%)", "tpf", "tokens/s", "positions/token"], rows)
     print()
     for curve in sweep["curves"]:
         print(

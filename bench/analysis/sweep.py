@@ -5,7 +5,7 @@ from pathlib import Path
 
 from .. import store
 from ..store import SWEEP, Record
-from .report import label
+from .report import label, swept_keys
 from .statistics import aup, aup_points
 
 _FIGURES = (
@@ -24,8 +24,9 @@ def conclude(root: Path, summaries: Sequence[Record]) -> Record:
         point.update({name: figures[name] for name in _FIGURES})
     record |= curves(record["points"])
     store.write_record(root / SWEEP, record)
-    rows = ([*p["swept"].values(), *(p[name] for name in _FIGURES), p["folder"]] for p in record["points"])
-    store.write_csv(root / "sweep.csv", [[*record["points"][0]["swept"], *_FIGURES, "folder"], *rows])
+    keys = swept_keys(record["points"])
+    rows = ([*map(p["swept"].get, keys), *(p[name] for name in _FIGURES), p["folder"]] for p in record["points"])
+    store.write_csv(root / "sweep.csv", [[*keys, *_FIGURES, "folder"], *rows])
     if record["curves"]:
         from .plot import draw
 
@@ -40,15 +41,15 @@ def curves(points: Sequence[Record]) -> Record:
 
     Accuracies on different tasks share no curve and no y_max.
     """
-    keys = list(points[0]["swept"])
-    numeric = [key for key in keys if all(isinstance(point["swept"][key], int | float | None) for point in points)]
+    keys = swept_keys(points)
+    numeric = [key for key in keys if all(isinstance(point["swept"].get(key), int | float | None) for point in points)]
     along = next((key for key in keys if key.endswith("accept_threshold")), (numeric or keys)[0])
     members: dict[tuple[str, str], list[int]] = {}
     best: dict[str, float] = {}
     for index, point in enumerate(points):
         if point["accuracy"] is not None and point["tpf"]:
-            task = label({key: point["swept"][key] for key in keys if key in _TASK_KEYS})
-            name = label({key: point["swept"][key] for key in keys if key != along or key in _TASK_KEYS})
+            task = label({key: value for key, value in point["swept"].items() if key in _TASK_KEYS})
+            name = label({key: value for key, value in point["swept"].items() if key != along or key in _TASK_KEYS})
             members.setdefault((task, name), []).append(index)
             best[task] = max(best.get(task, 0), 100 * point["accuracy"])
     places = {i: (points[i]["tpf"], 100 * points[i]["accuracy"]) for indices in members.values() for i in indices}

@@ -9,6 +9,7 @@ from typing import Any
 from diffulex.errors import UsageError, nearest, unknown
 
 from ..store import CONFIG, SWEEP, read_record
+from .baselines import with_own_options
 from .composition import CONFIGS, compose, names_in
 from .files import read_mapping
 from .notices import noted
@@ -38,7 +39,7 @@ def load_points(
         with noted(shown) as warnings:
             point = _load(_find(base), values)
         points.append(dataclasses.replace(point, swept=swept, warnings=(*point.warnings, *warnings)))
-    return points
+    return with_own_options(points)
 
 
 def _saved_points(root: Path) -> dict[str, dict[str, Any]]:

@@ -1,18 +1,17 @@
 """What a benchmark run is asked to do."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
 from diffulex.engine_options import EngineOptions
-from diffulex.errors import UsageError, unknown
+from diffulex.errors import DiffulexWarning, UsageError, unknown
 from diffulex.options import Checked, option, options_of
 
 if TYPE_CHECKING:
+    from diffulex.config import Config
     from diffulex.profiler import ProfilerOptions
-
-
-"""The version of config files, and of every file in a run's or a sweep's folder."""
 
 COMMAND_LINE = "command line"
 
@@ -87,7 +86,7 @@ class BenchConfig:
     origins: Mapping[str, str] = field(default_factory=dict)
     """For keys such as "engine.block_size", where the value was written."""
     swept: Mapping[str, Any] = field(default_factory=dict)
-    """In a sweep, the overrides that set this point apart."""
+    """In a sweep, the overrides that set this point apart. An option that its strategy lacks is not among them."""
     warnings: tuple[str, ...] = ()
     profiler: "ProfilerOptions | None" = None
 
@@ -105,6 +104,21 @@ class BenchConfig:
                 if key not in declared:
                     raise unknown("eval option", key, declared)
             return cls(model=model, engine=options, eval=EvalOptions(**evaluation), origins=dict(origins))
+        except UsageError as error:
+            raise located(error, origins) from None
+
+
+def strategy_options_in(engine: Mapping[str, Any]) -> list[str]:
+    return [name for name in engine if name not in ("model_path", "decoding_strategy", *options_of(EngineOptions))]
+
+
+def effective_engine(model: str, options: Mapping[str, Any], origins: Mapping[str, str]) -> "Config":
+    """An early look at what the checkpoint makes of the options. The warnings come when the run is planned."""
+    from diffulex.config import resolve_config  # it loads PyTorch, which most mistakes need not wait for
+
+    with warnings.catch_warnings(action="ignore", category=DiffulexWarning):
+        try:
+            return resolve_config(model, options, local=False)
         except UsageError as error:
             raise located(error, origins) from None
 

@@ -73,6 +73,27 @@ def test_the_option_of_a_strategy_in_a_file_is_swept_with_no_further_code(bench,
     assert "a change in the strategy's file" in bench.error(f"eval.resume={flagged}")
 
 
+@pytest.mark.slow
+def test_a_baseline_without_the_swept_option_runs_once_beside_the_others(bench):
+    words = ("-m", "engine.buffer_size=1,2", "strategy=block,multi_bd", "eval.dataset_limit=1", "eval.max_tokens=4")
+    root = bench(*words)
+    rows = list(csv.DictReader((root / "sweep.csv").read_text().splitlines()))
+    assert [(row["strategy"], row["engine.buffer_size"]) for row in rows] == [
+        ("block", ""),
+        ("multi_bd", "1"),
+        ("multi_bd", "2"),
+    ]
+    assert [summary(root / row["folder"])["settings"].get("engine.buffer_size") for row in rows] == [None, 1, 2]
+    curves = json.loads((root / "sweep.json").read_text())["curves"]
+    assert {curve["label"]: curve["points"] for curve in curves} == {"strategy=block": [0], "strategy=multi_bd": [1, 2]}
+    assert (root / "sweep.png").exists()
+    assert bench(f"eval.resume={root}") == root
+
+
+def test_an_option_that_no_strategy_of_the_sweep_has_is_refused(bench):
+    assert "'buffer_size' does not apply" in bench.error("-m", "strategy=block,semi_ar", "engine.buffer_size=1,2")
+
+
 def test_each_task_has_its_own_curves_and_y_max():
     def point(task, accuracy, tpf, **swept):
         return {"swept": {"task": task, **swept}, "accuracy": accuracy, "tpf": tpf}
