@@ -189,7 +189,8 @@ class Comparison:
         queries = twin.write(0, qkv, self._twin.rotation(batch.positions, frequencies), norms)
         self._same("RoPE", got, queries)
         if pool.scales:
-            self._same("K/V scales", *(each.scales[0].nan_to_num(-9) * 127 for each in (pool, twin_pool)))
+            peaks, twin_peaks = (each.scales[0].nan_to_num(-9) * 127 for each in (pool, twin_pool))
+            self._same("K/V scales", peaks, twin_peaks)
             # Inputs that differ in their last bit may round to neighbouring integers.
             steps = (pool.layers[0].cpu().float() - twin_pool.layers[0]).abs_().sub_(1).clamp_(min=0) / 127
             self._same("K/V write", steps, torch.zeros_like(steps))

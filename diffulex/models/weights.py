@@ -138,7 +138,7 @@ class Weights:
     def _stored_format(self, parts: Sequence[Submatrix]) -> Format | None:
         """The one format that holds all these parts as a quantised checkpoint has them, if it saves memory."""
         found = [(self._coded.get(f"{part.path}.weight"), part.index[1]) for part in parts]
-        formats = {coded and coded.format.narrowed(columns) for coded, columns in found}
+        formats = {coded.format.narrowed(columns) if coded else None for coded, columns in found}
         format = formats.pop() if len(formats) == 1 else None
         return None if format and format.is_float and self.dtype != torch.float32 else format
 

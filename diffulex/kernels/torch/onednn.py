@@ -25,7 +25,7 @@ def packed(weight: Tensor) -> Tensor:
 
 def _gains(weight: Tensor) -> bool:
     worthwhile = weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _SMALLEST_PACKED
-    available = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    available = bool(torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
     return worthwhile and available and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
