@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 __path__ = extend_path(__path__, __name__)
 
 from diffulex.errors import DiffulexWarning, UsageError
+from diffulex.facts import Need
 from diffulex.options import option
 from diffulex.outputs import Output, Stats
 from diffulex.params import SamplingParams
@@ -22,6 +23,7 @@ __all__ = [
     "Embeds",
     "Forward",
     "Hook",
+    "Need",
     "Output",
     "Prediction",
     "SamplingParams",

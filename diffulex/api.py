@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
+from torch import nn
 from tqdm.auto import tqdm
 
 from diffulex.chat import ChatOptions, ChatTemplate, Messages
@@ -28,7 +29,8 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 class Diffulex:
     """A loaded model and the requests that run on it. Every method is safe to call from several threads.
 
-    `model` is a Hub id, a folder, or "demo". `options` are the engine's and the strategy's, side by side.
+    `model` is a Hub id, a folder, "demo", or a torch module that follows transformers' calling convention.
+    `options` are the engine's and the strategy's, side by side.
     """
 
     config: Config
@@ -36,9 +38,9 @@ class Diffulex:
     tokenizer: Any
     """The model's transformers tokenizer."""
 
-    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        if not isinstance(model, str | os.PathLike):
-            raise UsageError(f"model must be a Hub id, a folder or 'demo', not {model!r}.")
+    def __init__(self, model: str | os.PathLike[str] | nn.Module, **options: Any) -> None:
+        if not isinstance(model, str | os.PathLike | nn.Module):
+            raise UsageError(f"model must be a Hub id, a folder, a torch module or 'demo', not {model!r}.")
         self._turn = Turns()
         self._ids = itertools.count()
         self._started: Backend | None = None
@@ -46,7 +48,8 @@ class Diffulex:
         self._watched: set[int] = set()
         self._awaited: dict[int, list[Output]] = {}  # for a request of `generate`, where that call looks for endings
         self._unreported: dict[int, Output] = {}  # what `step` has yet to give, whichever thread's step it came from
-        self._load(resolve_config(os.fspath(model), options))
+        self._source = model if isinstance(model, nn.Module) else os.fspath(model)
+        self._load(resolve_config(self._source, options))
 
     def generate(
         self,
@@ -158,7 +161,7 @@ class Diffulex:
 
     def reconfigure(self, **options: Any) -> None:
         """Become `Diffulex(model, **options)`, with an empty cache and fresh stats. Weights stay loaded if they can."""
-        config = resolve_config(self.config.model.name, options)
+        config = resolve_config(self._source, options)
         with self._turn:
             if self._open:
                 raise UsageError(f"Cannot reconfigure while {len(self._open)} requests are open.")

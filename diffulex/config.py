@@ -4,14 +4,18 @@ import dataclasses
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
+
+from torch import nn
 
 from diffulex import registry
 from diffulex.compat import names as original_names
 from diffulex.devices import choose_device
 from diffulex.engine_options import EngineOptions, WeightOptions
 from diffulex.errors import UsageError, unknown, warn
-from diffulex.loading import inspect_model
+from diffulex.loading.inspection import inspect_model, inspect_own_module
+from diffulex.loading.modules import placed_like
 from diffulex.models.info import ModelInfo
 from diffulex.options import options_of
 from diffulex.strategy import Strategy
@@ -53,10 +57,7 @@ class Config:
         cls = self._own_class if name == self.decoding_strategy else registry.find_strategy(name)
         label = _label(name)
         if reason := _refusal(cls, self.model):
-            valid = [n for n in registry.strategy_names() if not _refusal(registry.find_strategy(n), self.model)]
-            raise UnfitStrategyError(
-                f"The strategy {label} cannot run {self.model.name}: {reason}. Valid choices: {', '.join(valid)}."
-            )
+            raise _refused(label, self.model, reason)
         declared = options_of(cls)
         values = {key: value for key, value in self.model.strategy_defaults.items() if key in declared}
         values |= {**(self.decoding_options if cls is self._own_class else {}), **(options or {})}
@@ -65,7 +66,10 @@ class Config:
                 raise _misplaced(key, label, list(declared), [])
         if missing := [key for key in declared if key not in values and declared[key].default is dataclasses.MISSING]:
             raise UsageError(f"The strategy {label} needs a value for {', '.join(missing)}.")
-        return cls(**values)
+        strategy = cls(**values)
+        if lacking := self.model.lacks(strategy.needs()):
+            raise _refused(label, self.model, f"with these options it needs {lacking}, which this torch module lacks")
+        return strategy
 
     def warn_if_untrained(self, name: str | type) -> None:
         if isinstance(name, str) and name not in self.model.trained_for and registry.is_built_in(name):
@@ -74,7 +78,9 @@ class Config:
 
     def shares_weights_with(self, other: "Config") -> bool:
         mine, theirs = vars(self.options), vars(other.options)
-        same_files = all(vars(self.model)[n] == vars(other.model)[n] for n in ("location", "architecture", "adapter"))
+        same_files = all(
+            vars(self.model)[n] == vars(other.model)[n] for n in ("location", "architecture", "adapter", "code")
+        )
         return same_files and all(mine[name] == theirs[name] for name in options_of(WeightOptions))
 
     def settings(self) -> dict[str, tuple[Any, str]]:
@@ -87,7 +93,7 @@ class Config:
         return {key: (values[key], "given" if key in self.given else derived.get(key, "default")) for key in values}
 
 
-def resolve_config(model: str, options: Mapping[str, Any], *, local: bool = True) -> Config:
+def resolve_config(model: str | nn.Module, options: Mapping[str, Any], *, local: bool = True) -> Config:
     """Check every option and fill in the rest from the checkpoint. No weight is read.
 
     Unless `local`, another machine will run the model, so this one need not have the device.
@@ -98,10 +104,19 @@ def resolve_config(model: str, options: Mapping[str, Any], *, local: bool = True
     name = options.get("decoding_strategy")
     if name is not None:
         _check_names(rest, name, engine_names)  # before anything is downloaded
+    name_given, model = model, _own_module(model) if isinstance(model, str) and ".py:" in model else model
+    asked = asked if isinstance(model, str) else placed_like(model, asked)
     device = choose_device(asked.device, local=local and asked.ray_address is None)
-    info = inspect_model(model, asked)
+    if isinstance(model, str):
+        info = inspect_model(model, asked)
+    else:
+        info = inspect_own_module(model, asked, name is not None and registry.find_strategy(name).needs_shift)
+        info = dataclasses.replace(info, name=name_given) if isinstance(name_given, str) else info
     if name is None:
-        _check_names(rest, name := info.default_strategy, engine_names)
+        # A torch module may lack what the family's first choice needs.
+        trained = [info.default_strategy, *sorted(info.trained_for)] if info.offers is not None else []
+        name = next((each for each in trained if _runs_on(each, info)), info.default_strategy)
+        _check_names(rest, name, engine_names)
     if asked.max_model_len is not None and asked.max_model_len > info.max_positions:
         warn(f"max_model_len {asked.max_model_len} is lowered to the model's limit of {info.max_positions}.")
     resolved = dataclasses.replace(
@@ -119,8 +134,32 @@ def resolve_config(model: str, options: Mapping[str, Any], *, local: bool = True
     return config
 
 
+def _own_module(name: str) -> nn.Module:
+    """The module that a function in the user's file returns. It is loaded again only when that file changes."""
+    return _loaded(registry.from_file(name, FunctionType, "function"), name)
+
+
+@functools.lru_cache(maxsize=1)
+def _loaded(load: Any, name: str) -> nn.Module:
+    if not isinstance(module := load if isinstance(load, nn.Module) or not callable(load) else load(), nn.Module):
+        raise UsageError(f"{name} must return a torch module, not {type(module).__name__}.")
+    return module
+
+
 def _label(name: str | type) -> str:
     return name if isinstance(name, str) else name.__name__
+
+
+def _refused(label: str, model: ModelInfo, reason: str) -> UsageError:
+    valid = ", ".join(name for name in registry.strategy_names() if _runs_on(name, model))
+    return UnfitStrategyError(f"The strategy {label} cannot run {model.name}: {reason}. Valid choices: {valid}.")
+
+
+def _runs_on(name: str, model: ModelInfo) -> bool:
+    """With its default options."""
+    cls = registry.find_strategy(name)
+    has_defaults = all(option.default is not dataclasses.MISSING for option in options_of(cls).values())
+    return not _refusal(cls, model) and not (model.offers is not None and has_defaults and model.lacks(cls().needs()))
 
 
 def _refusal(strategy: type[Strategy[Any]], model: ModelInfo) -> str | None:

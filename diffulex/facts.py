@@ -3,6 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
+Need = Literal["full", "causal", "mask", "positions", "soft", "stale"]
+"""What a strategy may ask of a model that runs as a torch module.
+
+These are full attention, causal attention, any other mask, position ids, soft inputs and a stale cache.
+"""
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelFacts:
@@ -28,3 +34,22 @@ class ModelFacts:
     """The ids that count as an EOS."""
     max_positions: int
     """The longest sequence that the checkpoint allows."""
+    stop_texts: tuple[str, ...] = ()
+    """Strings that end a text as a request's `stop` does."""
+    offers: frozenset[Need] | None = None
+    """What a torch module can do. None for our own decoder, which can do it all."""
+
+    def lacks(self, needs: "set[Need]") -> str:
+        """Those of the needs that it can't meet, in words."""
+        missing = set() if self.offers is None else needs - self.offers
+        return " and ".join(_NEEDS[need] for need in _NEEDS if need in missing)
+
+
+_NEEDS = {
+    "full": "full attention",
+    "causal": "causal attention",
+    "mask": "an attention mask of its own",
+    "positions": "position ids",
+    "soft": "soft inputs",
+    "stale": "a stale K/V cache",
+}

@@ -1,8 +1,9 @@
-"""Finds strategies and samplers. Built-in ones come the same way as a third party's."""
+"""Finds strategies, samplers and other packages' families. Built-in strategies come the same way as a third party's."""
 
 import functools
 from importlib import metadata
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from diffulex.errors import UsageError, unknown
@@ -36,8 +37,8 @@ def find_strategy(name: str | type) -> type[Strategy[Any]]:
     """The class behind a registered name or `path/to/file.py:ClassName`. A class stands for itself."""
     if isinstance(name, type):
         found: Any = name
-    elif isinstance(name, str) and (name.endswith(".py") or ".py:" in name):
-        found = _from_file(name)
+    elif isinstance(name, str) and names_a_file(name):
+        found = from_file(name, type, "class")
     elif isinstance(name, str) and name in _entry_points("strategies"):
         found = _entry_points("strategies")[name].load()
     else:
@@ -49,11 +50,24 @@ def find_strategy(name: str | type) -> type[Strategy[Any]]:
     return found
 
 
-def _from_file(name: str) -> Any:
+@functools.cache
+def family_entry_points() -> dict[str, metadata.EntryPoint]:
+    return {entry.name: entry for entry in metadata.entry_points(group="diffulex.families")}
+
+
+def names_a_file(name: str) -> bool:
+    return name.endswith(".py") or ".py:" in name
+
+
+def module_of(name: str) -> ModuleType:
+    """The file of `path/to/file.py:NAME`, imported."""
+    return import_file(Path(name.rpartition(":")[0]).expanduser().resolve())
+
+
+def from_file(name: str, kind: type, what: str) -> Any:
     if name.endswith(".py"):
-        raise UsageError(f"Name the class too: {name}:ClassName.")
-    file, _, class_name = name.rpartition(":")
-    members = vars(import_file(Path(file).expanduser().resolve()))
-    if class_name not in members:
-        raise unknown(f"class in {file},", class_name, (key for key in members if isinstance(members[key], type)))
-    return members[class_name]
+        raise UsageError(f"Name the {what} too: {name}:{what.title()}Name.")
+    (file, _, member), members = name.rpartition(":"), vars(module_of(name))
+    if member not in members:
+        raise unknown(f"{what} in {file},", member, (key for key in members if isinstance(members[key], kind)))
+    return members[member]

@@ -10,6 +10,7 @@ from diffulex.options import Checked
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from diffulex.facts import Need
     from diffulex.sequence import Sequence
 
 State = TypeVar("State")
@@ -202,3 +203,10 @@ class Strategy(Checked, ABC, Generic[State]):
     def branch_rows(self, seq: "Sequence") -> int:
         """The branches of no plan of this request have more rows in all. Their pages count towards its need."""
         return 0
+
+    def needs(self) -> "set[Need]":
+        """What its plans ask of a model that runs as a torch module, so that one which lacks it refuses them early.
+
+        Whatever this says, such a model checks each plan too.
+        """
+        return set()

@@ -1,4 +1,4 @@
-"""Imports a strategy file with its neighbours.
+"""Imports a strategy's or a family's file with its neighbours.
 
 Each file's folder becomes a package of its own, in which `import helper` means the `helper.py` next to it. So two
 folders can each have one, and nothing joins `sys.path`. The package is named by what it holds and is served from
@@ -11,6 +11,7 @@ import hashlib
 import importlib
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -44,12 +45,25 @@ class Sources(NamedTuple):
         return _PREFIX + hashlib.sha256(repr(sorted(self.files.items())).encode()).hexdigest()[:16]
 
 
+@dataclass(frozen=True)
+class Imported:
+    """Travels ahead of objects from a user's file, so that another process can unpickle them."""
+
+    sources: Sources
+
+    def __post_init__(self) -> None:
+        import_sources(self.sources)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Imported, (self.sources,)
+
+
 def import_file(path: Path) -> ModuleType:
     try:
         specs = _with_imports(path, beyond_folder=False)
         files = {name.partition(".")[2]: _read(spec) for name, spec in specs.items()}
     except OSError as error:
-        raise UsageError(f"Cannot read the strategy file {error.filename}: {error.strerror}.") from None
+        raise UsageError(f"Cannot read the file {error.filename}: {error.strerror}.") from None
     return import_sources(Sources(path, next(name for name in files if files[name].path == str(path)), files))
 
 
@@ -61,7 +75,7 @@ def import_sources(sources: Sources) -> ModuleType:
         return importlib.import_module(f"{name}.{sources.main}")
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
-        raise UsageError(f"The strategy file {sources.path} failed to load: {cause}") from error
+        raise UsageError(f"The file {sources.path} failed to load: {cause}") from error
 
 
 def sources_of(module: str) -> Sources | None:
@@ -70,12 +84,12 @@ def sources_of(module: str) -> Sources | None:
     return package.sources if package else None
 
 
-def own_files(cls: type) -> dict[str, Path]:
-    """The user's files that a strategy's code comes from: its folder's by their path there, and others by module."""
-    if sources := sources_of(cls.__module__):
+def own_files(module: str) -> dict[str, Path]:
+    """The user's files that a module's code comes from: its folder's by their path there, and others by module."""
+    if sources := sources_of(module):
         specs = _with_imports(sources.path, beyond_folder=True)
     else:
-        specs = walk(along(cls.__module__, ModuleSpec("", None), _find_own), _find_own)
+        specs = walk(along(module, ModuleSpec("", None), _find_own), _find_own)
     paths = {name: Path(spec.origin) for name, spec in sorted(specs.items()) if spec.origin}
     return {
         path.relative_to(sources.path.parent).as_posix() if sources and name.startswith(_PREFIX) else name: path

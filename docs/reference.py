@@ -19,9 +19,25 @@ from diffulex.outputs import Outputs
 from diffulex.sequence import Sample, Write
 
 PAGE = Path(__file__).with_name("reference.md")
-MODULES = ("diffulex", "diffulex.strategies.templates", "diffulex.samplers", "diffulex.check", "diffulex.trace")
+MODULES = (
+    "diffulex",
+    "diffulex.strategies.templates",
+    "diffulex.samplers",
+    "diffulex.models",
+    "diffulex.check",
+    "diffulex.trace",
+)
 HANDED_OUT = (Outputs, Sample, Write, ModelFacts)
-INTERNAL = {"Sequence.__init__", "Sequence.observe", "Stats.count", "Outputs.__init__", "DiffulexLM.translator"}
+INTERNAL = {
+    "Sequence.__init__",
+    "Sequence.observe",
+    "Sequence.fork",
+    "Decoder.__init__",
+    "ModelFacts.lacks",
+    "Stats.count",
+    "Outputs.__init__",
+    "DiffulexLM.translator",
+}
 UNDOCUMENTED = "*Undocumented.*"
 HEAD = """\
 # API reference

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from diffulex import Forward, Prediction, Sequence, Strategy
+from diffulex import Forward, Need, Prediction, Sequence, Strategy
 
 
 @dataclass
@@ -31,3 +31,6 @@ class Autoregressive(Strategy[Progress]):
 
     def preempt(self, seq: Sequence, state: Progress) -> None:
         state.stored = 0
+
+    def needs(self) -> set[Need]:
+        return {"causal"}

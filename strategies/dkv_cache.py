@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from diffulex import Prediction, Sequence, Wants, option
+from diffulex import Need, Prediction, Sequence, Wants, option
 from diffulex.samplers import best, quota
 
 from .templates import Block, Canvas, StaleCache
@@ -33,3 +33,6 @@ class DKVCache(StaleCache, Canvas):
         count = quota(len(seq.writable(block.start, block.end)), self.steps_per_block or self.block_size, block.steps)
         block.notes["written"] = best(prediction, seq.masked(block.start, block.end), count)
         seq.accept(prediction, block.notes["written"], forced=True)
+
+    def needs(self) -> set[Need]:
+        return {"full" if self.refresh_every == 1 else "stale"}

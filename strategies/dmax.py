@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from diffulex import Embeds, Forward, Prediction, Sequence, Wants, option
+from diffulex import Embeds, Forward, Need, Prediction, Sequence, Wants, option
 from diffulex.samplers import above
 
 from .templates import Block, Blocks, Editing
@@ -51,3 +51,6 @@ class DMax(Editing):
         norm = (weights * vectors.norm(dim=-1, keepdim=True)).sum(1)
         soft = blend * norm / (blend.norm(dim=-1, keepdim=True) + 1e-6)
         return dataclasses.replace(forward, embeds=Embeds(list(blends), soft))
+
+    def needs(self) -> set[Need]:
+        return {"mask", "soft"}

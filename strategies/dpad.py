@@ -4,7 +4,7 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
-from diffulex import Forward, Sequence, option
+from diffulex import Forward, Need, Sequence, option
 
 from .fast_dllm_v1 import FastDLLMv1
 from .templates import Block, Blocks
@@ -45,3 +45,6 @@ class DPad(FastDLLMv1):
     def partial(self, seq: Sequence, block: Block) -> range | None:
         rows = super().partial(seq, block)
         return rows and range(rows.start, min(rows.stop, block.end + len(block.notes["kept"])))
+
+    def needs(self) -> set[Need]:
+        return super().needs() if self.suffix_sigma is None else {*super().needs(), "positions"}

@@ -11,7 +11,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from diffulex import Forward, Hook, Prediction, Sequence, Wants, option
+from diffulex import Forward, Hook, Need, Prediction, Sequence, Wants, option
 from diffulex.samplers import above, best
 
 from .templates import Block, Blocks, Canvas, StaleCache
@@ -91,3 +91,6 @@ class FastDLLMv1(StaleCache, Canvas):
             if (top := max(confidence[position] for position in run)) > self.low_threshold:
                 chosen.update(above(prediction, run, top, inclusive=True))
         return sorted(chosen)
+
+    def needs(self) -> set[Need]:
+        return {"full" if self.cache == "none" else "stale"}

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from diffulex import Forward, Prediction, Sequence, UsageError, Wants, option
+from diffulex import Forward, Need, Prediction, Sequence, UsageError, Wants, option
 from diffulex.samplers import above, best
 
 from .templates import Block, Blocks, MultiBlock, StaleCache
@@ -57,3 +57,6 @@ class FastDLLMv2(StaleCache, MultiBlock):
         positions = self.to_predict(seq, block)
         seq.accept(prediction, above(prediction, positions, self.accept_threshold))
         seq.accept(prediction, best(prediction, positions), forced=True)
+
+    def needs(self) -> set[Need]:
+        return {"stale" if self.use_block_cache else "mask"}

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any, Literal
 
-from diffulex import Forward, Prediction, Sequence, Strategy, option
+from diffulex import Forward, Need, Prediction, Sequence, Strategy, option
 from diffulex.samplers import above, best, wants_for
 from diffulex.strategy import Drawn
 
@@ -116,3 +116,6 @@ class LoPA(Strategy[Rounds]):
 
     def preempt(self, seq: Sequence, state: Rounds) -> None:
         state.lost = len(state.stores) or 1
+
+    def needs(self) -> set[Need]:
+        return {"stale" if self.attention == "full" else "mask"}

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from diffulex import Forward, Prediction, Sequence, Wants, option
+from diffulex import Forward, Need, Prediction, Sequence, Wants, option
 from diffulex.samplers import above, best
 
 from .templates import Block, Blocks, Canvas
@@ -62,3 +62,6 @@ class WINO(Canvas):
             for position in failing[: block.notes["drafted"] - 1]:
                 seq.erase(position)
         block.notes["drafted"] = drafted
+
+    def needs(self) -> set[Need]:
+        return {"mask", "positions"}

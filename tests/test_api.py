@@ -202,7 +202,7 @@ def test_values_may_be_spelled_as_strings():
         ({"device": "cuda:99"}, "CUDA devices"),
         ({"decoding_strategy": "autoregressive"}, "predicts the next position. Valid choices: bd3lm, block, d2f, dmax"),
         ({"decoding_strategy": "diffusion_gemma"}, "need each other"),
-        ({"decoding_strategy": "missing.py:X"}, "Cannot read the strategy file"),
+        ({"decoding_strategy": "missing.py:X"}, "Cannot read the file"),
         ({"decoding_strategy": dict}, "not a subclass"),
     ],
 )

@@ -66,7 +66,7 @@ def test_each_folder_gets_its_own_neighbours(llm, tmp_path, how):
     path = list(sys.path)
     a, b = (strategy(tmp_path / str(token), files(token), **how) for token in (7, 8))
     assert written(llm, a, b, a) == [7, 8, 7]
-    assert "value.py" in own_files(find_strategy(a))
+    assert "value.py" in own_files(find_strategy(a).__module__)
     assert sys.path == path and "helper" not in sys.modules
 
 
@@ -109,8 +109,8 @@ def test_a_class_from_a_package_lists_its_own_modules(tmp_path, monkeypatch):
     strategy(tmp_path / "a_lab_package", files, top="from . import helper")
     monkeypatch.syspath_prepend(tmp_path)
     cls = importlib.import_module("a_lab_package.writes").Writes
-    assert list(own_files(cls)) == ["a_lab_package", "a_lab_package.helper", "a_lab_package.writes"]
-    assert own_files(find_strategy("block")) == {}
+    assert list(own_files(cls.__module__)) == ["a_lab_package", "a_lab_package.helper", "a_lab_package.writes"]
+    assert own_files(find_strategy("block").__module__) == {}
 
 
 @pytest.mark.slow

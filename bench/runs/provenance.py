@@ -72,7 +72,9 @@ def _files(config: Config) -> dict[str, dict[str, str]]:
     parts = {part: _files_in(location, (*_OF_WEIGHTS, *_OF_TOKENIZER)) for part, location in holders.items()}
     if all(info.tokenizer_location.folder != location.folder for location in holders.values()):
         parts["tokenizer"] = _files_in(info.tokenizer_location, _OF_TOKENIZER)
-    imported = own_files(type(config.strategy()))
+    if info.code is not None:
+        parts["family"] = _hash_each(own_files(f"{info.code.sources.package}.{info.code.sources.main}"))
+    imported = own_files(type(config.strategy()).__module__)
     if isinstance(strategy, str) and ".py:" in strategy:  # its own file has `strategy_hash`
         del imported[Path(strategy.rpartition(":")[0]).expanduser().resolve().name]
     return parts | {"strategy": _hash_each(imported)}

@@ -19,7 +19,7 @@ COMMANDS = {
     "generate": "Answer a prompt.",
     "serve": "Start an OpenAI-compatible server.",
     "compare": "Say how two benchmark runs differ.",
-    "check": "Test a strategy against the engine's invariants.",
+    "check": "Test a strategy against the engine's invariants, or a model family against a reference.",
     "speed": "Time the engine against transformers and the hardware's floor.",
 }
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from diffulex.engine.intake import Job
 from diffulex.errors import StrategyError
+from diffulex.facts import ModelFacts, Need
 from diffulex.sequence import Sequence
 from diffulex.strategy import Embeds, Forward, Hook, Wants
 
@@ -44,6 +45,25 @@ def checked_plan(forward: Forward, seq: Sequence, job: Job, computed: int, final
     if rows > job.branch_rows:
         raise StrategyError(f"Its branches have {rows} rows, but its `branch_rows` promised at most {job.branch_rows}.")
     return found
+
+
+def check_module_can_run(forward: Forward, see: "array[int]", model: ModelFacts) -> None:
+    """`see` is that of every position, as last fed. The module computes all that the span reads again."""
+    start, end = forward.start, forward.end
+    needs: set[Need] = {"mask"}
+    if not forward.hide and set(see[:end]) == {end}:
+        needs = {"full"}
+    elif not forward.hide and see[:end] == array("q", range(1, end + 1)):
+        needs = {"causal"}
+    asked: dict[Need, bool] = {
+        "stale": forward.rows is not None or max(see[start:end]) > end or max(see[:start], default=0) > start,
+        "positions": forward.position_ids is not None,
+        "soft": forward.embeds is not None,
+    }
+    if forward.wants.embedding or forward.anchor is not None:
+        raise StrategyError("It wants an `anchor` or an expected embedding, which no torch module gives.")
+    if lacking := model.lacks(needs | {need for need in asked if asked[need]}):
+        raise StrategyError(f"Its plan needs {lacking}, which {model.name} lacks as a torch module.")
 
 
 def _checked_span(forward: Forward, seq: Sequence, extent: int, computed: int, final: int, shift: int) -> Rows:

@@ -6,7 +6,7 @@ import pickle
 from dataclasses import dataclass
 from typing import Any
 
-from diffulex.engine.contract import checked_plan
+from diffulex.engine.contract import check_module_can_run, checked_plan
 from diffulex.engine.intake import Job
 from diffulex.engine.span import Inputs, Slots, Span, rows_from
 from diffulex.errors import StrategyError
@@ -72,6 +72,9 @@ class Decoding:
             self._branches = [self.inputs.copy() for _ in others]
             for branch, inputs, its in zip(forward.branches, self._branches, others, strict=True):
                 inputs.feed(branch, *its, branch.start, self._slots)
+            if self.seq.model.offers is not None:
+                for each, inputs in zip((forward, *forward.branches), (self.inputs, *self._branches), strict=True):
+                    check_module_can_run(each, inputs.see, self.seq.model)
             self.forward = forward
         return self.forward
 

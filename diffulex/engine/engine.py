@@ -14,6 +14,7 @@ from diffulex.engine.fit import describe_weights, gib
 from diffulex.engine.flatten import flatten, slots_of
 from diffulex.engine.intake import Job
 from diffulex.engine.memory import allocate_pool
+from diffulex.engine.module_runner import ModuleRunner
 from diffulex.engine.predicting import predict
 from diffulex.engine.request import Piece, Request
 from diffulex.engine.runner import Runner
@@ -60,7 +61,10 @@ class Engine:
         self.sampler: Sampler = registry.find_sampler(config.model.alignment)(config.model)
         self.runner.configure(config)
         with torch.inference_mode():
-            self.num_pages = allocate_pool(self.runner, self.sampler, config.options)
+            if isinstance(self.runner, ModuleRunner):
+                self.num_pages = self.runner.allocate_pool(config.options.num_pages)
+            else:
+                self.num_pages = allocate_pool(self.runner, self.sampler, config.options)
         self.description = self._describe()
         self.scheduler = Scheduler(config.options, self.num_pages)
         self.requests: dict[int, Request] = {}
@@ -120,6 +124,8 @@ class Engine:
 
     def _describe(self) -> str:
         runner, options = self.runner, self.config.options
+        if isinstance(runner, ModuleRunner):
+            return f"{runner.device} in {options.dtype} {runner.describe()}"
         pool = self.num_pages * page_bytes(
             runner.model.attention_shapes, options.page_size, runner.dtype, options.kv_cache_dtype
         )

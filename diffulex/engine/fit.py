@@ -55,7 +55,7 @@ def check_weights_fit(config: Config, copies: int = 1) -> None:
     device, ranks = torch.device(str(options.device)), options.tensor_parallel_size
     whole, sharers = weight_bytes(info, str(options.dtype), options.quantization), ranks if device.type == "cuda" else 1
     needed, free = whole * copies // sharers, _free(device)
-    if needed <= free:
+    if needed <= free or getattr(info.architecture, "module", None) is not None:  # the user's is loaded already
         return
     held = info.scheme.name if info.scheme else options.quantization or options.dtype
     halved, quartered = weight_bytes(info, "bfloat16"), weight_bytes(info, "bfloat16", "int8")

@@ -116,6 +116,9 @@ class Intake:
             )
 
     def _check_fit(self, job: Job) -> None:
+        model = self._config.model
+        if model.offers is not None and job.extent > model.max_positions:  # it may have no embedding for more
+            raise UsageError(f"The last block would end at {job.extent}, past the model's {model.max_positions}.")
         if job.extent > self._config.max_model_len + MAX_BLOCK_SIZE:
             raise UsageError(f"The last block would end at {job.extent}, over {MAX_BLOCK_SIZE} past max_model_len.")
         page_size, seq = self._config.options.page_size, job.seq

@@ -15,6 +15,7 @@ from diffulex.kernels.batch import Batch, upload
 from diffulex.kernels.selfcheck import Comparison, Heads, Mixture
 from diffulex.loading import load_model
 from diffulex.models.adapters import OWN
+from diffulex.models.decoder import Decoder
 from diffulex.models.shard import WHOLE, Shard
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -24,7 +25,7 @@ _GPU_HEADROOM = 2**30
 
 class Runner:
     def __init__(self, config: Config, shard: Shard = WHOLE) -> None:
-        options, info = config.options, config.model
+        options = config.options
         assert options.device is not None and options.dtype is not None
         self.config = config
         self.device = torch.device(options.device)
@@ -34,20 +35,11 @@ class Runner:
         self.ops = select_ops(self.device, options.kernels, self.dtype)
         self.pool: Pool | None = None
         self._graphs: Graphs | None = None
-        model = load_model(
-            info,
-            ops=self.ops,
-            device=self.device,
-            dtype=self.dtype,
-            merge_lora=options.pre_merge_lora,
-            shard=shard,
-            quantization=options.quantization,
-        )
-        self.ops.pack(model)
-        self.model = model
-        self.slots = {OWN} if info.adapter and not model.merged else set[int]()
+        self.model = self._load(config, shard)
+        self.slots = {OWN} if config.model.adapter and not self.model.merged else set[int]()
         """Those that hold an adapter which rows can switch on and off."""
-        if self.device.type == "mps" or (self.device.type == "cuda" and self.ops.name == "triton"):
+        untried = self.device.type == "mps" or (self.device.type == "cuda" and self.ops.name == "triton")
+        if untried and config.model.offers is None:
             self._check_kernels()
 
     @property
@@ -138,6 +130,20 @@ class Runner:
         """Give the weights and the pool back. The runner can't be used afterwards."""
         vars(self).pop("model", None)
         self._release()
+
+    def _load(self, config: Config, shard: Shard) -> Decoder:
+        options, info = config.options, config.model
+        model = load_model(
+            info,
+            ops=self.ops,
+            device=self.device,
+            dtype=self.dtype,
+            merge_lora=options.pre_merge_lora,
+            shard=shard,
+            quantization=options.quantization,
+        )
+        self.ops.pack(model)
+        return model
 
     def _check_kernels(self) -> None:
         """Raise KernelError unless the ops agree with their twins on this model's shapes."""

@@ -3,6 +3,7 @@
 import glob
 import re
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +55,7 @@ def _stamp(folder: Path) -> tuple[tuple[str, int, int, int], ...]:
 
 
 def _download(repo: str, revision: str | None, patterns: Sequence[str], failure: str, *, progress: bool) -> Path:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download, model_info, snapshot_download
     from tqdm import tqdm
 
     class Silent(tqdm):
@@ -63,7 +64,16 @@ def _download(repo: str, revision: str | None, patterns: Sequence[str], failure:
 
     bar = None if progress else Silent
     try:
-        return Path(snapshot_download(repo, revision=revision, allow_patterns=list(patterns), tqdm_class=bar))
+        try:
+            return Path(snapshot_download(repo, revision=revision, allow_patterns=list(patterns), tqdm_class=bar))
+        except OSError as error:
+            if "/tree/" not in str(getattr(getattr(error.__cause__, "response", None), "url", "")):
+                raise
+        # Some mirrors of the Hub serve files and a model's card, but not the listing that a snapshot needs.
+        names = [file.rfilename for file in model_info(repo, revision=revision).siblings or ()]
+        wanted = [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
+        paths = [hf_hub_download(repo, name, revision=revision, tqdm_class=bar) for name in wanted or names[:1]]
+        return Path(paths[0].removesuffix((wanted or names)[0]))
     except Exception as error:  # Which errors the Hub client lets through depends on its version and HTTP library.
         reason = " ".join(str(error).split()) or type(error).__name__
         raise UsageError(f"{failure}: {reason}") from error

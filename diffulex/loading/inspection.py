@@ -1,22 +1,32 @@
 """Working out everything about a checkpoint that needs none of its weights."""
 
+import dataclasses
 import re
 from pathlib import Path
+from typing import Any, cast
 
+from torch import nn
+
+from diffulex import registry
 from diffulex.engine_options import DType, EngineOptions
 from diffulex.errors import UsageError, warn
 from diffulex.loading.adapter import ADAPTER_CONFIG, adapted_architecture, inspect_adapter
 from diffulex.loading.checkpoint import has_weights
 from diffulex.loading.files import read_config
 from diffulex.loading.hub import locate, short_name
+from diffulex.loading.modules import check_options, inspect_module
 from diffulex.loading.schemes import MODELOPT_CONFIG, read_scheme
 from diffulex.loading.special_tokens import resolve_mask, resolve_stops
 from diffulex.loading.tokenizer import TOKENIZER_FILES, read_tokenizer
+from diffulex.models.architecture import Architecture
 from diffulex.models.config_file import ConfigFile
 from diffulex.models.config_keys import check_unread
-from diffulex.models.families import detect_family, family_named
+from diffulex.models.families import FAMILIES, detect_family, family_named
+from diffulex.models.families.masked_lm import MASKED_LM
 from diffulex.models.family import Family
 from diffulex.models.info import AdapterInfo, Location, ModelInfo, Scheme
+from diffulex.models.module import ModuleArchitecture
+from diffulex.strategy_files import Imported, sources_of
 
 _SMALL_FILES = ("config.json", "generation_config.json", MODELOPT_CONFIG, ADAPTER_CONFIG, *TOKENIZER_FILES)
 _DTYPES: dict[str, DType] = {"float32": "float32", "float16": "float16"}
@@ -28,16 +38,54 @@ def inspect_model(model: str, options: EngineOptions) -> ModelInfo:
     location, adapter = _model_and_adapter(model, options)
     config = _model_config(location)
     scheme = _scheme(location, config, options)
-    generation = read_config(location.folder / "generation_config.json", optional=True)
     family = named or detect_family(config)
     architecture = family.architecture(config)
+    generation = read_config(location.folder / "generation_config.json", optional=True)
+    info = _info(model, location, config, generation, family, architecture, adapter, options)
+    check_unread(config, family.name, family.inert_keys)
+    return dataclasses.replace(info, scheme=scheme)
+
+
+def inspect_own_module(module: nn.Module, options: EngineOptions, needs_shift: bool) -> ModelInfo:
+    """The class of a causal model doesn't say how its weights were trained. One with a mask counts as unshifted."""
+    named = None if options.model_name is None else family_named(options.model_name)
+    config, family, architecture = inspect_module(module, named)
+    if not (origin := options.tokenizer_path or config.text("_name_or_path", "")):
+        raise UsageError(
+            "A module needs tokenizer_path: the Hub id or folder of its tokenizer.", field="tokenizer_path"
+        )
+    location, stock = locate(origin, "tokenizer", TOKENIZER_FILES), getattr(module, "generation_config", None)
+    generation = ConfigFile({"eos_token_id": getattr(stock, "eos_token_id", None)})
+    info = _info(type(module).__name__, location, config, generation, family, architecture, None, options)
+    is_generic = family.name == MASKED_LM.name or family.strategies == ("autoregressive",)
+    if named is None and is_generic and family.alignment == "shift":
+        denoises = info.mask_token_id is not None and not needs_shift
+        alignment, strategy = ("no_shift", "semi_ar") if denoises else ("shift", "autoregressive")
+        info = dataclasses.replace(info, alignment=cast(Any, alignment), default_strategy=strategy)
+    return dataclasses.replace(info, trained_for=frozenset(registry.strategy_names())) if is_generic else info
+
+
+def _info(
+    model: str,
+    location: Location,
+    config: ConfigFile,
+    generation: ConfigFile,
+    family: Family,
+    architecture: Architecture,
+    adapter: AdapterInfo | None,
+    options: EngineOptions,
+) -> ModelInfo:
+    stock, offers = family.name if family.auto_tokenizer and family.name in FAMILIES else None, None
+    if isinstance(architecture, ModuleArchitecture):
+        check_options(options, architecture)
+        stock, offers = architecture.masked_lm or stock, architecture.offers
+    own_file = registry.names_a_file(family.name) and sources_of(registry.module_of(family.name).__name__)
     architecture.check_tensor_parallel(options.tensor_parallel_size)
     usual_block = {} if family.block_size is None else {"block_size": family.block_size}
     strategy_defaults = usual_block | family.strategy_defaults(config, generation)
-    check_unread(config, family.name, family.inert_keys)
 
     tokenizer_location = _tokenizer_location(location, adapter, options.tokenizer_path)
-    tokenizer = read_tokenizer(tokenizer_location, family)
+    tokenizer = read_tokenizer(tokenizer_location, stock)
     # Added tokens may leave a gap in the ids, which the tokenizer's length doesn't count.
     num_tokens = max(len(tokenizer), max(tokenizer.added_tokens_decoder, default=0) + 1)
     if adapter:
@@ -70,12 +118,18 @@ def inspect_model(model: str, options: EngineOptions) -> ModelInfo:
         default_strategy=strategies[0],
         trained_for=frozenset(strategies),
         strategy_defaults=strategy_defaults,
-        origins={"model_name": "the model_name option" if named else "config.json", "mask_token_id": mask_origin},
+        origins={
+            "model_name": "the model_name option" if options.model_name else "config.json",
+            "mask_token_id": mask_origin,
+        },
         architecture=architecture,
         location=location,
         tokenizer_location=tokenizer_location,
         adapter=adapter,
-        scheme=scheme,
+        stop_texts=family.stop_texts,
+        offers=offers,
+        code=Imported(own_file) if own_file else None,
+        stock_tokenizer=stock,
     )
 
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from diffulex.errors import UsageError
 from diffulex.loading.files import read_config, read_json, read_text
-from diffulex.models.families import family_named
-from diffulex.models.family import Family
+from diffulex.models.config_file import ConfigFile
+from diffulex.models.families.masked_lm import is_masked_lm
 from diffulex.models.info import Location, ModelInfo
 
 if TYPE_CHECKING:
@@ -31,11 +31,11 @@ _QWEN_CLASSES = ("Qwen2Tokenizer", "Qwen2TokenizerFast", "DreamTokenizer")
 
 def load_tokenizer(info: ModelInfo) -> "PreTrainedTokenizerFast":
     """The model's tokenizer. It neither truncates nor pads."""
-    return read_tokenizer(info.tokenizer_location, family_named(info.family))
+    return read_tokenizer(info.tokenizer_location, info.stock_tokenizer)
 
 
-def read_tokenizer(location: Location, family: Family) -> "PreTrainedTokenizerFast":
-    load = _loader(location, family)
+def read_tokenizer(location: Location, stock: str | None) -> "PreTrainedTokenizerFast":
+    load = _loader(location, stock)
     files = [path for name in TOKENIZER_FILES if (path := location.folder / name).exists()]
     # transformers sees only clean copies: no byte order mark or CRLF, and no config.json or code to look into.
     with tempfile.TemporaryDirectory() as scratch:
@@ -54,17 +54,18 @@ def read_tokenizer(location: Location, family: Family) -> "PreTrainedTokenizerFa
     return tokenizer
 
 
-def _loader(location: Location, family: Family) -> Callable[..., Any]:
+def _loader(location: Location, stock: str | None) -> Callable[..., Any]:
     import transformers
 
     folder = location.folder
     config = read_config(folder / "tokenizer_config.json", optional=True)
     if (folder / "tokenizer.json").exists():
-        named = config.text("tokenizer_class", _GENERIC_CLASSES[0]) not in _GENERIC_CLASSES and "auto_map" not in config
-        if family.auto_tokenizer and named:
+        # A masked language model's files often name no class, and leave the special tokens to it.
+        unnamed = "" if stock and is_masked_lm(ConfigFile({"model_type": stock})) else _GENERIC_CLASSES[0]
+        if stock and config.text("tokenizer_class", unnamed) not in _GENERIC_CLASSES and "auto_map" not in config:
             # It may rebuild the tokenizer from its class, and split text otherwise than tokenizer.json says.
-            stock = transformers.AutoConfig.for_model(family.name)
-            return functools.partial(transformers.AutoTokenizer.from_pretrained, config=stock)
+            its_config = transformers.AutoConfig.for_model(stock)
+            return functools.partial(transformers.AutoTokenizer.from_pretrained, config=its_config)
         return transformers.PreTrainedTokenizerFast.from_pretrained
     if not ((folder / "vocab.json").exists() and (folder / "merges.txt").exists()):
         raise UsageError(

@@ -1,7 +1,8 @@
 """The network that a checkpoint describes, as plain data. Families write it, and the decoder is built from it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from diffulex.errors import UsageError
 from diffulex.models.rope import Rope
@@ -130,6 +131,11 @@ class Architecture:
     embedding_scale: float = 1.0
     logit_cap: float | None = None
     sandwich: SandwichSpec | None = None
+    customize: Callable[[Any, Any], None] | None = None
+    """Is called with the `Decoder` and its `Build`, to add tensors or replace modules before the weights are counted.
+
+    It goes to other processes by name, so it is a function at the top of its file, or a `functools.partial` of one.
+    """
 
     def parameters(self) -> int:
         """How many numbers the matrices hold. Norms and biases add next to nothing."""

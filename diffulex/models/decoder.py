@@ -70,6 +70,8 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleList(layers)
         self._fusion = Fusion(ops, weights.dtype)
         self.norm = AddNorm(build, architecture.names.final_norm)
+        if architecture.customize is not None:
+            architecture.customize(self, build)
         weights.check_all_used(architecture.names.ignored)
 
         # Past the last layer's attention, only the wanted rows go on.

@@ -14,16 +14,21 @@ def trained_block_size(config: ConfigFile, generation: ConfigFile) -> dict[str, 
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
+    """A kind of checkpoint: how its config describes a network, and how that network is decoded."""
+
     name: str
+    """As the option `model_name` takes it."""
     architectures: tuple[str, ...] = ()
     """Entries of `architectures` in config.json that identify the family."""
     model_types: tuple[str, ...] = ()
     """Values of `model_type` that identify it when config.json has no `architectures`."""
     architecture: Callable[[ConfigFile], Architecture]
+    """Gives the network that a config.json describes."""
     inert_keys: tuple[str, ...] = ()
     """Glob patterns of the keys in config.json that have no effect in the authors' code, or that `architecture` reads
     only sometimes. Any other key that it doesn't read is reported."""
     alignment: Literal["shift", "no_shift"]
+    """Position p is predicted by row p - 1, or by row p."""
     strategies: tuple[str, ...]
     """The built-in strategies that it was trained for. The first is the default."""
     adapter_strategies: tuple[str, ...] = ()
@@ -35,6 +40,10 @@ class Family:
     auto_tokenizer: bool = False
     """transformers runs this family itself, under the same name, so its AutoTokenizer is the reference."""
     mask_token: str | None = None
+    """The mask's spelling, for a tokenizer that doesn't declare one."""
     mask_token_id: int | None = None
+    """The mask's id, if no file gives it."""
     stop_tokens: tuple[str, ...] = ()
     """Tokens that end a text or a turn although the checkpoint's files may not say so."""
+    stop_texts: tuple[str, ...] = ()
+    """Strings that end a text, where no token does."""

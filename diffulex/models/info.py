@@ -8,6 +8,7 @@ from typing import Any
 from diffulex.engine_options import DType
 from diffulex.facts import ModelFacts
 from diffulex.models.architecture import Architecture
+from diffulex.strategy_files import Imported
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +63,11 @@ class ModelInfo(ModelFacts):
     """Option values, such as the trained block size, for any strategy that has an option of that name."""
     origins: Mapping[str, str]
     """Where "model_name" and "mask_token_id" came from, in a few words."""
+    code: Imported | None = None
+    """The file of a family of the user's own. It must come before `architecture`, which may refer to it."""
     architecture: Architecture
+    stock_tokenizer: str | None = None
+    """The `model_type` under which transformers' AutoTokenizer is the reference, if it is."""
     location: Location
     tokenizer_location: Location
     adapter: AdapterInfo | None = None

@@ -35,11 +35,12 @@ def start_engine(config: "Config", tokenizer: Any) -> "Engine":
     """One copy of the model, on `tensor_parallel_size` devices."""
     from diffulex.engine.engine import Engine
     from diffulex.engine.fit import check_weights_fit
+    from diffulex.engine.module_runner import ModuleRunner
     from diffulex.engine.runner import Runner
 
     if config.options.tensor_parallel_size == 1:
         check_weights_fit(config)
-        return Engine(config, tokenizer, Runner(config))
+        return Engine(config, tokenizer, (Runner if config.model.offers is None else ModuleRunner)(config))
 
     from diffulex.parallel.devices import check_devices
     from diffulex.parallel.tensor.leader import LeadingRunner, TensorParallelEngine

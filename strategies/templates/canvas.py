@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from diffulex import Forward, Sequence
+from diffulex import Forward, Need, Sequence
 
 from .blocks import Blocks, Blockwise
 
@@ -26,3 +26,6 @@ class Canvas(Blockwise):
 
     def plan(self, seq: Sequence, state: Blocks) -> Forward:
         return Forward(0, seq.limit, seq.limit, self.to_predict(seq, state.blocks[-1]), wants=self.wants(seq))
+
+    def needs(self) -> set[Need]:
+        return {"full"}

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from diffulex import Forward, Sequence, option
+from diffulex import Forward, Need, Sequence, option
 from diffulex.engine_options import MAX_BLOCK_SIZE
 
 from .blocks import Blocks, BlockStatus, Blockwise
@@ -46,3 +46,6 @@ class MultiBlock(Blockwise):
             else:
                 final = block.end
         return Forward(blocks[0].start, blocks[-1].end, see, predict, final, wants=self.wants(seq))
+
+    def needs(self) -> set[Need]:
+        return {"mask"}

@@ -6,7 +6,7 @@ from collections import abc
 from dataclasses import dataclass
 from typing import Any
 
-from diffulex import Forward, Prediction, Sequence, Wants
+from diffulex import Forward, Need, Prediction, Sequence, Wants
 
 from .blocks import Block, Blocks, Blockwise
 
@@ -62,6 +62,9 @@ class StaleCache(Blockwise):
         if (rows := self.partial(seq, block)) is not None:
             _drop_overwritten(block.notes["history"], rows)
             block.notes["lost"] = len(block.notes["history"])
+
+    def needs(self) -> set[Need]:
+        return {"stale"}
 
 
 _ONLY_KV: dict[str, Any] = {"wants": Wants(), "hook": None, "branches": ()}

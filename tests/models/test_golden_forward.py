@@ -3,7 +3,7 @@ import torch
 
 from support.models import GOLDEN, assert_golden, load_golden
 
-FILES = sorted(path.stem for path in (GOLDEN / "forward").glob("*.safetensors"))
+FILES = sorted(path.stem for path in (GOLDEN / "forward").glob("*.safetensors") if path.stem != "modernbert")
 
 
 @pytest.mark.parametrize("kernels", [None, "torch"], ids=["default", "torch"])

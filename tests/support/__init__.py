@@ -12,7 +12,8 @@ from diffulex import Diffulex, DiffulexWarning, SamplingParams
 
 ROOT = Path(__file__).parents[2]
 GOLDEN = ROOT / "tests" / "golden"
-DECODE_FILES = sorted(path.stem for path in (GOLDEN / "decode").glob("*.json"))
+DECODE_FILES = sorted(path.stem for path in (GOLDEN / "decode").glob("*.json") if "modernbert" not in path.stem)
+"""Those that our own decoder runs."""
 OUTSIDE_DATA = Path(os.environ.get("DIFFULEX_TEST_DATA", ROOT / "tests" / "data"))
 """Other people's files, which a few tests use if they are there: gsm8k/{train,test}.jsonl and original-yamls/*.yml."""
 MASK, EOS = 319, 318

@@ -23,7 +23,7 @@ def outputs(model):
 def main(folder, shard):
     store = dist.FileStore(str(folder / f"store-{shard.size}"), shard.size)
     dist.init_process_group("gloo", store=store, rank=shard.rank, world_size=shard.size, timeout=timedelta(seconds=60))
-    for file in sorted((GOLDEN / "forward").glob("*.safetensors")):
+    for file in sorted(set((GOLDEN / "forward").glob("*.safetensors")) - {GOLDEN / "forward/modernbert.safetensors"}):
         for merge in (False, True) if "+" in file.stem else (False,):
             assert_golden(load_golden(file.stem, shard=shard, pre_merge_lora=merge), file.stem)
     for config in sorted(folder.glob("*/config.json")):

@@ -1,9 +1,11 @@
 """The model families, and how a config selects one."""
 
+import dataclasses
 import re
 from types import MappingProxyType
 
-from diffulex.errors import unknown
+from diffulex import registry
+from diffulex.errors import UsageError, unknown
 from diffulex.models.config_file import ConfigFile
 from diffulex.models.families.a2d import A2D
 from diffulex.models.families.diffusion_gemma import DIFFUSION_GEMMA
@@ -12,6 +14,7 @@ from diffulex.models.families.fast_dllm_v2 import FAST_DLLM_V2
 from diffulex.models.families.llada import LLADA
 from diffulex.models.families.llada2 import LLADA2
 from diffulex.models.families.llama import LLAMA
+from diffulex.models.families.masked_lm import MASKED_LM, MODERNBERT, is_masked_lm
 from diffulex.models.families.qwen import QWEN2, QWEN3
 from diffulex.models.families.sdar import SDAR, SDAR_MOE
 from diffulex.models.families.stable_diffcoder import STABLE_DIFFCODER
@@ -27,6 +30,8 @@ _ALL = (
     LLADA,
     LLADA2,
     LLAMA,
+    MASKED_LM,
+    MODERNBERT,
     QWEN2,
     QWEN3,
     SDAR,
@@ -38,9 +43,18 @@ _WRAPPER = re.compile(r"OptimizedModule$|PeftModel|LoraModel$|\w*DataParallel$|D
 
 
 def family_named(name: str) -> Family:
-    if name not in FAMILIES:
-        raise unknown("model_name", name, FAMILIES, field="model_name")
-    return FAMILIES[name]
+    """A built-in family, one of another package's entry points, or `path/to/file.py:NAME`."""
+    if name in FAMILIES:
+        return FAMILIES[name]
+    if registry.names_a_file(name):
+        found = registry.from_file(name, Family, "family")
+    elif name in (others := registry.family_entry_points()):
+        found = others[name].load()
+    else:
+        raise unknown("model_name", name, [*FAMILIES, *others], field="model_name")
+    if not isinstance(found, Family):
+        raise UsageError(f"{name} is not a diffulex.models.Family.", field="model_name")
+    return dataclasses.replace(found, name=name)
 
 
 def detect_family(config: ConfigFile) -> Family:
@@ -48,11 +62,13 @@ def detect_family(config: ConfigFile) -> Family:
     # A model that is saved inside a training wrapper goes by the wrapper's name, or FSDP puts its own in front.
     architectures = [name.removeprefix("FSDP") for name in config.texts("architectures") if not _WRAPPER.match(name)]
     model_type = config.text("model_type", "")
-    for family in _ALL:
+    for family in map(family_named, [*FAMILIES, *registry.family_entry_points()]):
         if architectures[0] in family.architectures if architectures else model_type in family.model_types:
             return family
+    if is_masked_lm(config):
+        return MASKED_LM
     found = f"the architecture {architectures[0]!r}" if architectures else f"the model_type {model_type!r}"
     raise config.error(
-        f"{found} is not supported. If it computes the same as a known family, set model_name to one of: "
-        + ", ".join(FAMILIES)
+        f"{found} is not supported. Load it yourself and pass the module, write a family file for it, or, if it "
+        "computes the same as a known family, set model_name to one of: " + ", ".join(FAMILIES)
     )
