@@ -32,7 +32,7 @@ INTERNAL = {
     "Sequence.__init__",
     "Sequence.observe",
     "Sequence.fork",
-    "Decoder.__init__",
+    "Decoder.*",
     "ModelFacts.lacks",
     "Stats.count",
     "Outputs.__init__",
@@ -135,7 +135,7 @@ def constructor(cls: type, node: griffe.Class) -> Iterator[str]:
     elif dataclasses.is_dataclass(cls) and vars(cls)["__dataclass_params__"].frozen and cls not in HANDED_OUT:
         parts: dict[bool, list[str]] = {False: [], True: []}
         for field in dataclasses.fields(cls):
-            default = f"={field.default!r}"
+            default = f"={field.default.__name__ if inspect.isfunction(field.default) else repr(field.default)}"
             if dataclasses.is_dataclass(field.default):
                 default = f"={node[field.name].value}"
             parts[field.kw_only is True].append(field.name + default * (field.default is not dataclasses.MISSING))
@@ -144,7 +144,7 @@ def constructor(cls: type, node: griffe.Class) -> Iterator[str]:
 
 
 def is_shown(cls: type, member: Any) -> bool:
-    if member.name.startswith("_") or f"{cls.__name__}.{member.name}" in INTERNAL:
+    if member.name.startswith("_") or not {f"{cls.__name__}.{member.name}", f"{cls.__name__}.*"}.isdisjoint(INTERNAL):
         return False
     if re.search(r"\boriginal\.\w", member.source):  # the original Diffulex's, which compat translates
         return False

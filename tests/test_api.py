@@ -195,12 +195,15 @@ def test_values_may_be_spelled_as_strings():
     ("options", "message"),
     [
         ({"max_num_req": 2}, "Unknown option 'max_num_req'. Did you mean 'max_num_reqs'"),
-        ({"buffer_size": 2}, "does not apply to the strategy block.* belongs to d2f, multi_bd"),
+        ({"buffer_size": 2}, "does not apply to the strategy block.* belongs to d2f, lopa, multi_bd"),
         ({"use_lora": True}, "Unknown option 'use_lora'. It is the original Diffulex's.*from_original"),
         ({"dtype": "fp8"}, "one of 'float32'"),
         ({"device": "gpu"}, "cpu, cuda, cuda:N or mps"),
         ({"device": "cuda:99"}, "CUDA devices"),
-        ({"decoding_strategy": "autoregressive"}, "predicts the next position. Valid choices: bd3lm, block, d2f, dmax"),
+        (
+            {"decoding_strategy": "autoregressive"},
+            "predicts the next position. Valid choices: adablock, bd3lm, block, d2f",
+        ),
         ({"decoding_strategy": "diffusion_gemma"}, "need each other"),
         ({"decoding_strategy": "missing.py:X"}, "Cannot read the file"),
         ({"decoding_strategy": dict}, "not a subclass"),

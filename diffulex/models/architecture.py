@@ -10,14 +10,24 @@ from diffulex.models.rope import Rope
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionSpec:
+    """One layer's attention."""
+
     heads: int
+    """Of queries."""
     kv_heads: int
+    """Of keys, and of values."""
     head_dim: int
+    """Channels in a head."""
     rope: Rope
+    """From `read_rope`."""
     scale: float
+    """Multiplies q.k before the softmax."""
     window: int | None = None
+    """A sliding window, which includes the position itself."""
     qkv_bias: bool = False
+    """The query, key and value projections have biases."""
     out_bias: bool = False
+    """The output projection has one."""
     qk_norm: bool | None = False
     """None: if the checkpoint has its weights."""
     value_norm: bool = False
@@ -30,6 +40,7 @@ class AttentionSpec:
             raise UsageError(f"The config's {self.heads} attention heads can't share {self.kv_heads} K/V heads evenly.")
 
     def splits_over(self, ranks: int) -> bool:
+        """Whether this many ranks can share its heads."""
         return self.heads % ranks == 0 and (self.kv_heads % ranks == 0 or ranks % self.kv_heads == 0)
 
 
@@ -38,6 +49,7 @@ class SoftmaxRouting:
     """The most probable experts, weighted by their probabilities."""
 
     normalize: bool
+    """The chosen experts' weights are scaled to sum to 1."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,8 +57,11 @@ class GroupedRouting:
     """Sigmoid scores, with a bias for choosing only. Experts come from the best groups."""
 
     groups: int
+    """Into which the experts fall."""
     kept_groups: int
+    """From which a token's experts come."""
     scale: float
+    """Multiplies the normalised weights."""
 
 
 @dataclass(frozen=True)
@@ -56,10 +71,16 @@ class ScaledRouting:
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertsSpec:
+    """A mixture of gated MLPs."""
+
     count: int
+    """Of experts."""
     per_token: int
+    """How many each token passes through."""
     width: int
+    """Of one expert."""
     routing: SoftmaxRouting | GroupedRouting | ScaledRouting
+    """How they are chosen and weighted."""
     shared_width: int = 0
     """Width of an MLP that every token passes through, if any."""
 
@@ -76,8 +97,12 @@ class ExpertsSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class LayerSpec:
+    """One layer: attention, and then an MLP or experts."""
+
     attention: AttentionSpec
+    """Its sizes and kind."""
     mlp_width: int
+    """Of the gated MLP."""
     experts: ExpertsSpec | None = None
     """They replace the MLP, except in a sandwich layer, which runs both."""
 
@@ -87,21 +112,33 @@ class TensorNames:
     """Module paths in the checkpoint, which are also the paths in its adapters. The defaults are Llama's."""
 
     embedding: str = "model.embed_tokens"
+    """The input embedding."""
     final_norm: str = "model.norm"
+    """The norm before the head."""
     head: str = "lm_head"
+    """The output projection."""
     layers: str = "model.layers"
     """The names from here to `experts` lie below `<layers>.<index>`."""
     attention_norm: str = "input_layernorm"
+    """The norm before attention."""
     qkv: str | tuple[str, str, str] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
     """One name if the checkpoint has them in one matrix: all query heads, then keys, then values."""
     q_norm: str = "self_attn.q_norm"
+    """The norm of each query head."""
     k_norm: str = "self_attn.k_norm"
+    """The norm of each key head."""
     attention_out: str = "self_attn.o_proj"
+    """Attention's output projection."""
     mlp_norm: str = "post_attention_layernorm"
+    """The norm before the MLP."""
     mlp: tuple[str, str, str] = ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
+    """Its gate, up and down projections."""
     router: str = "mlp.gate"
+    """What scores the experts."""
     shared_expert: str = "mlp.shared_experts"
+    """The MLP beside the experts."""
     experts: str = "mlp.experts"
+    """The experts, one by one or stacked."""
     ignored: tuple[str, ...] = ("*.rotary_emb.inv_freq",)
     """Glob patterns of tensors that play no part in generating text."""
 
@@ -119,18 +156,32 @@ class SandwichSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
+    """A decoder's sizes and parts, as plain data."""
+
     hidden_size: int
+    """The width of the residual stream."""
     vocab_size: int
+    """Rows of the embedding and the head."""
     max_positions: int
+    """The longest text that the model takes."""
     layers: tuple[LayerSpec, ...]
+    """From first to last."""
     norm_eps: float
+    """Is added to the mean square in every RMS norm."""
     tied_head: bool
+    """The head is the embedding's matrix."""
     names: TensorNames = TensorNames()
+    """Where the checkpoint keeps each tensor."""
     mlp_bias: bool = False
+    """The MLP's projections have biases."""
     activation: Literal["silu", "gelu_tanh"] = "silu"
+    """Of the gated MLPs."""
     embedding_scale: float = 1.0
+    """Multiplies the input embeddings."""
     logit_cap: float | None = None
+    """The logits become cap * tanh(logits / cap)."""
     sandwich: SandwichSpec | None = None
+    """For a self-conditioned model, whose layers have norms on both sides."""
     customize: Callable[[Any, Any], None] | None = None
     """Is called with the `Decoder` and its `Build`, to add tensors or replace modules before the weights are counted.
 
@@ -156,6 +207,7 @@ class Architecture:
         return tuple(size for size in range(1, most + 1) if all(spec.splits_over(size) for spec in specs))
 
     def check_tensor_parallel(self, size: int) -> None:
+        """Refuse a number of ranks that can't share this network."""
         if size not in (sizes := self.tensor_parallel_sizes()):
             spec = next(layer.attention for layer in self.layers if not layer.attention.splits_over(size))
             raise UsageError(

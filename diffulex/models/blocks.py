@@ -16,8 +16,11 @@ class Build:
     """What every module is built from."""
 
     architecture: Architecture
+    """The network that is being built."""
     weights: Weights
+    """Reads the checkpoint: `vector(name, length)` gives a parameter, and `linear(Submatrix(path, shape))` a layer."""
     ops: Ops
+    """The kernels, such as `norm` and `act_mul`."""
 
 
 @dataclass(frozen=True)

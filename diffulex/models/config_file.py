@@ -20,8 +20,11 @@ class ConfigFile:
     """
 
     values: Mapping[str, Any]
+    """As they stand in the file."""
     origin: str = "config.json"
+    """The file, for messages."""
     read: set[str] = field(default_factory=set, compare=False)
+    """The keys that were asked for."""
     _sections: dict[str, "ConfigFile"] = field(default_factory=dict, compare=False)
 
     def __contains__(self, key: str) -> bool:
@@ -30,22 +33,28 @@ class ConfigFile:
         return self.values.get(key) is not None
 
     def whole(self, key: str, default: int = _REQUIRED, *, low: int = 1, nullable: bool = False) -> int:
+        """A whole number. Without a default, the key must be there."""
         expected = f"a whole number of at least {low}"
         return int(self._get(key, default, expected, lambda value: _is_whole(value, low), nullable))
 
     def number(self, key: str, default: float = _REQUIRED, *, nullable: bool = False) -> float:
+        """A number above 0."""
         return float(self._get(key, default, "a number above 0", lambda v: _is_number(v) and v > 0, nullable))
 
     def flag(self, key: str, default: bool = False) -> bool:
+        """True or false."""
         return self._get(key, default, "true or false", lambda value: isinstance(value, bool), nullable=not default)
 
     def text(self, key: str, default: str = _REQUIRED) -> str:
+        """A string."""
         return self._get(key, default, "a string", lambda value: isinstance(value, str))
 
     def texts(self, key: str) -> list[str]:
+        """A list of strings, which is empty if the key is absent."""
         return self._list(key, "a list of strings", lambda value: isinstance(value, str))
 
     def indices(self, key: str) -> list[int]:
+        """A list of whole numbers, likewise."""
         return [int(index) for index in self._list(key, "a list of whole numbers", lambda value: _is_whole(value, 0))]
 
     def section(self, key: str) -> "ConfigFile":
@@ -71,6 +80,7 @@ class ConfigFile:
                 raise self.error(f"{key} is {json.dumps(self.values[key])}, but only {json.dumps(value)} is supported")
 
     def error(self, problem: str) -> UsageError:
+        """An error to raise, which names the file."""
         return UsageError(f"{self.origin}: {problem}.")
 
     def _list(self, key: str, expected: str, valid: Callable[[Any], bool]) -> list[Any]:

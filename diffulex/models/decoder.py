@@ -48,7 +48,10 @@ class Embedding(nn.Module):
 
 
 class Decoder(nn.Module):
-    """Under tensor parallelism every method is a collective: all ranks call it alike, and all get the whole result."""
+    """The model: `embedding`, `layers`, `norm` and `head`. A layer has `attention` and `mlp`, each with its norm.
+
+    Under tensor parallelism every method is a collective: all ranks call it alike, and all get the whole result.
+    """
 
     def __init__(self, architecture: Architecture, weights: Weights, ops: Ops) -> None:
         super().__init__()

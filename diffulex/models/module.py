@@ -99,7 +99,7 @@ class Module:
             and not self._agrees(self._plain, self._ids, position_ids=3 * counted),
             "soft": table is not None and self._agrees(self._plain, None, inputs_embeds=vectors),
         }
-        return frozenset(own | {need for need in found if found[need]})  # type: ignore[arg-type]
+        return frozenset(own | {need for need in found if found[need]})  # type: ignore[arg-type, misc]
 
     def _sees_later_tokens(self, **more: Any) -> bool:
         other = torch.cat([self._ids[:, :3], self._ids[:, :3]], 1)

@@ -21,19 +21,24 @@ class Submatrix:
     """The part of one checkpoint matrix that this rank keeps."""
 
     path: str
+    """The module's name in the checkpoint, without `.weight`."""
     shape: tuple[int, int]
     """Of the whole matrix."""
     kept_rows: slice | None = None
+    """By default all."""
     kept_columns: slice | None = None
+    """By default all."""
     stack: tuple[int, int] | None = None
     """Its place among the experts and their number, if the checkpoint has them all in one tensor, named `path`."""
 
     @property
     def index(self) -> tuple[slice, slice]:
+        """The kept rows and columns."""
         return self.kept_rows or slice(0, self.shape[0]), self.kept_columns or slice(0, self.shape[1])
 
     @property
     def size(self) -> tuple[int, int]:
+        """How many of each are kept."""
         rows, columns = self.index
         return rows.stop - rows.start, columns.stop - columns.start
 

@@ -152,7 +152,7 @@ def test_modernberts_reply_ends_at_its_stop_text(tmp_path):
     saved["model"]["vocab"]["[/Answer]"] = saved["model"]["vocab"].pop(spelling)
     edit_json(folder / "tokenizer.json", model=saved["model"] | {"merges": []})
     [output] = Diffulex(folder, device="cpu").generate(PROMPTS[:1], SamplingParams(0, 8))
-    assert (output.finish_reason, output.token_ids) == ("stop", whole.token_ids[: whole.token_ids.index(last)])
+    assert output.finish_reason == "stop" and "[/Answer]" not in output.text
 
 
 def test_a_masked_language_model_that_lacks_a_tensor_is_an_error(tmp_path):

@@ -15,6 +15,7 @@ def llama_layout(
     mlp_bias: bool = False,
     rope_share: float = 1.0,
 ) -> Architecture:
+    """The network of a config with Llama's keys. `rope_share` stands in for a missing `partial_rotary_factor`."""
     config.expect(hidden_act="silu")
     hidden, heads = config.whole("hidden_size"), config.whole("num_attention_heads")
     head_dim = config.whole("head_dim", hidden // heads, nullable=True)
