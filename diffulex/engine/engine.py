@@ -120,7 +120,7 @@ class Engine:
         self.runner.close()
 
     def _slots(self, job: Job) -> Slots:
-        return Slots(OWN, NONE if OWN in self.runner.slots else OWN, self.runner.model.merged)
+        return Slots(OWN, NONE if OWN in self.runner.slots else OWN, self.runner.merged)
 
     def _describe(self) -> str:
         runner, options = self.runner, self.config.options
