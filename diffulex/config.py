@@ -111,7 +111,8 @@ def resolve_config(model: str | nn.Module, options: Mapping[str, Any], *, local:
         info = inspect_model(model, asked)
     else:
         info = inspect_own_module(model, asked, name is not None and registry.find_strategy(name).needs_shift)
-        info = dataclasses.replace(info, name=name_given) if isinstance(name_given, str) else info
+        if isinstance(name_given, str):
+            info = dataclasses.replace(info, name=name_given, code=registry.code_of(name_given))
     if name is None:
         # A torch module may lack what the family's first choice needs.
         trained = [info.default_strategy, *sorted(info.trained_for)] if info.offers is not None else []

@@ -8,7 +8,7 @@ from typing import Any
 
 from diffulex.errors import UsageError, unknown
 from diffulex.strategy import Strategy
-from diffulex.strategy_files import import_file
+from diffulex.strategy_files import Imported, import_file, sources_of
 
 
 @functools.cache
@@ -62,6 +62,12 @@ def names_a_file(name: str) -> bool:
 def module_of(name: str) -> ModuleType:
     """The file of `path/to/file.py:NAME`, imported."""
     return import_file(Path(name.rpartition(":")[0]).expanduser().resolve())
+
+
+def code_of(name: str) -> Imported | None:
+    """The sources behind a name, if it is that of a file."""
+    sources = sources_of(module_of(name).__name__) if names_a_file(name) else None
+    return sources and Imported(sources)
 
 
 def from_file(name: str, kind: type, what: str) -> Any:

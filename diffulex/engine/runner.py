@@ -36,7 +36,7 @@ class Runner:
         self.pool: Pool | None = None
         self._graphs: Graphs | None = None
         self.model = self._load(config, shard)
-        self.merged = self.model.merged if config.model.adapter else ""
+        self.merged = self.model.merged if config.model.adapter else None
         """Why the engine's own adapter can't be switched off, if it can't."""
         self.slots = {OWN} if config.model.adapter and not self.merged else set[int]()
         """Those that hold an adapter which rows can switch on and off."""

@@ -26,7 +26,6 @@ from diffulex.models.families.masked_lm import MASKED_LM
 from diffulex.models.family import Family
 from diffulex.models.info import AdapterInfo, Location, ModelInfo, Scheme
 from diffulex.models.module import ModuleArchitecture
-from diffulex.strategy_files import Imported, sources_of
 
 _SMALL_FILES = ("config.json", "generation_config.json", MODELOPT_CONFIG, ADAPTER_CONFIG, *TOKENIZER_FILES)
 _DTYPES: dict[str, DType] = {"float32": "float32", "float16": "float16"}
@@ -79,7 +78,6 @@ def _info(
     if isinstance(architecture, ModuleArchitecture):
         check_options(options, architecture)
         stock, offers = architecture.masked_lm or stock, architecture.offers
-    own_file = registry.names_a_file(family.name) and sources_of(registry.module_of(family.name).__name__)
     architecture.check_tensor_parallel(options.tensor_parallel_size)
     usual_block = {} if family.block_size is None else {"block_size": family.block_size}
     strategy_defaults = usual_block | family.strategy_defaults(config, generation)
@@ -128,7 +126,7 @@ def _info(
         adapter=adapter,
         stop_texts=family.stop_texts,
         offers=offers,
-        code=Imported(own_file) if own_file else None,
+        code=registry.code_of(family.name),
         stock_tokenizer=stock,
     )
 
