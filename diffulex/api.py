@@ -122,10 +122,25 @@ class Diffulex:
         prompts = ChatTemplate(self.tokenizer, options.chat_template).encode_all(conversations, options)
         return self.generate(prompts, sampling_params, use_tqdm)
 
-    def add_request(self, prompt: Prompt, sampling_params: SamplingParams | None = None, *, stream: bool = True) -> int:
-        """Queue one request for `step`, and give its id. Ids never repeat. Without `stream`, only its end is given."""
+    def add_request(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        *,
+        stream: bool = True,
+        max_branch_rows: int | None = None,
+    ) -> int:
+        """Queue one request for `step`, and give its id. Ids never repeat. Without `stream`, only its end is given.
+
+        `max_branch_rows` refuses a request whose strategy may ask for more rows of branches in one step.
+        """
         params = SamplingParams() if sampling_params is None else sampling_params
         job = (intake := self._intake)(prompt, params, watched=stream)
+        if max_branch_rows is not None and job.branch_rows > max_branch_rows:
+            raise UsageError(
+                f"The branches of {job.strategy_name} would take up to {job.branch_rows} rows in each step, and "
+                f"max_branch_rows is {max_branch_rows}. Ask for fewer branches or fewer tokens."
+            )
         with self._turn:
             if intake is not self._intake:
                 job = self._intake(prompt, params, watched=stream)

@@ -52,6 +52,8 @@ class Output:
     """Under `SamplingParams.logprobs`, one for each of `completion_ids`."""
     tail: list[Sample | None] | None = field(default=None, repr=False)
     """With `samples`, once it has ended: the rest of the last block, past the EOS and `max_tokens`. None is a mask."""
+    gapped_prompt: list[int | None] | None = field(default=None, repr=False)
+    """If the request has holes or a suffix, all of its ids, with None for each position of the answer."""
 
     @property
     def completion_ids(self) -> list[int]:

@@ -1,7 +1,8 @@
 """From prompts to token ids."""
 
+import itertools
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from diffulex.errors import UsageError
@@ -49,6 +50,17 @@ def with_suffix(tokenizer: Any, ids: list[int | None], gap: int, suffix: str) ->
     closing = _frame(tokenizer)[1]
     end = len(ids) - len(closing) if ids[len(ids) - len(closing) :] == closing else len(ids)
     return [*ids[:end], *[None] * gap, *encode_text(tokenizer, suffix, add_special_tokens=False), *ids[end:]]
+
+
+def text_around(gapped: Sequence[int | None], decode: Callable[[list[int]], str]) -> dict[int, str]:
+    """The given text of a prompt with holes, by the number of holes that come before it."""
+    texts, holes = {}, 0
+    for is_gap, run in itertools.groupby(gapped, key=lambda token: token is None):
+        if is_gap:
+            holes += len(list(run))
+        else:
+            texts[holes] = decode([token for token in run if token is not None])
+    return texts
 
 
 def _frame(tokenizer: Any) -> tuple[list[int], list[int]]:

@@ -15,7 +15,7 @@ class SemiAR(Canvas):
 
     block_size: int = option(32, "Positions in a block.", low=1)
     steps_per_block: int | None = option(None, "Most steps for a block. By default its size.", low=1)
-    cfg_scale: float = option(0.0, "Classifier-free guidance against a masked prompt. It doubles the rows.", low=0)
+    cfg_scale: float = option(0.0, "Guidance against a masked prompt. It doubles the rows.", low=0, high=100)
 
     def block_end(self, seq: Sequence, start: int) -> int:
         origin = 0 if seq.holes else seq.prompt_len

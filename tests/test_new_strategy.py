@@ -6,9 +6,9 @@ import re
 
 import pytest
 
-from diffulex import Diffulex, SamplingParams
+from diffulex import Diffulex, SamplingParams, Sequence
 from diffulex.cli import main
-from support import ROOT
+from support import ROOT, load, preempt
 from support.server import Server
 
 FILE = ROOT / "examples" / "entropy_bounded.py"
@@ -54,3 +54,65 @@ def test_the_server(tmp_path):
             "nfe"
         ]
     assert by_flag == nfe_in_python(99) < by_request == nfe_in_python(0)
+
+
+IDS = [17, 250, 3, 99, 141, 58]
+SHORT = {"temperature": 0, "max_tokens": 8, "ignore_eos": True, "trace": True}
+
+
+@pytest.fixture(scope="module")
+def example(tmp_path_factory):
+    """Runs a class of the guide's last section, and requires the same writes when it is preempted and speculating."""
+    section = (ROOT / "docs/cookbook/new-strategy.md").read_text().partition("## Beyond one plain forward")[2]
+    file, llm = tmp_path_factory.mktemp("guide") / "guide.py", load("llada", page_size=4)
+    file.write_text("\n".join(re.findall(r"```python\n(.*?)```", section, re.DOTALL)))
+
+    def run(name, prompt=IDS, **options):
+        chosen = {"decoding_strategy": f"{file}:{name}", "decoding_options": options, **SHORT}
+        [output] = llm.generate([prompt], SamplingParams(**chosen))
+        req_id = llm.add_request(prompt, SamplingParams(speculative_steps=2, **chosen))
+        while not (disturbed := llm.step()[0][0]).is_finished:
+            if disturbed.steps > 2 * disturbed.preemptions:
+                preempt(llm, req_id)
+        assert output.error is None and [write[:4] for write in disturbed.trace] == [
+            write[:4] for write in output.trace
+        ]
+        return output
+
+    return run
+
+
+def test_the_guides_branches(example, monkeypatch):
+    kept, keep = [], Sequence.keep
+    monkeypatch.setattr(Sequence, "keep", lambda seq, branch: kept.append(branch) or keep(seq, branch))
+    assert example("Lookahead").nfe == 9 and kept
+
+
+def test_the_guides_scattered_rows(example):
+    assert example("MasksOnly").positions_computed == 14 + 7 + 6 + 5 + 14 + 3 + 2 + 1
+
+
+def test_the_guides_position_ids_and_hidden_key(example):
+    plain = example("OneByOne").trace
+    assert example("Distant", distance=0).trace == plain != example("Distant").trace
+    assert example("NoSink").trace != plain
+
+
+def test_the_guides_hook(example):
+    usual = example("OneByOne").token_ids
+    assert set(usual).isdisjoint(example("Banning", banned=usual).token_ids)
+
+
+def test_the_guides_erasing(example):
+    first, *_, erased, again = example("SecondThoughts").trace
+    assert (erased.how, erased.token, erased.offset, again.offset) == (
+        "erased",
+        first.token,
+        first.offset,
+        first.offset,
+    )
+
+
+def test_the_guides_holes(example):
+    order = [write.offset for write in example("FromTheEdges", [17, None, None, None, 99]).trace]
+    assert sorted(order) == [0, 1, 2] and order[0] != 1

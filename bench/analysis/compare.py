@@ -16,7 +16,7 @@ from . import report
 from .statistics import mcnemar, paired_interval
 
 _SECTIONS = ("model", "versions", "hardware")
-_FIGURES = ("samples", "errors", "accuracy", "accuracy_interval", "tpf", "tokens_per_second")
+_FIGURES = ("samples", "errors", "accuracy", "accuracy_interval", "tpf", "tokens_per_second", "positions_per_token")
 _SAMPLE_KEYS = ("index", "task", "doc_hash", "doc", "prompt", "target", "response", "answer", "score")
 
 
@@ -99,7 +99,7 @@ def _facts(summary: Record, with_files: bool) -> dict[str, Any]:
 def print_comparison(result: Record, most_flips: int) -> None:
     runs = dict(zip("AB", result["runs"], strict=True))
     report.print_table(
-        ["run", "folder", "accuracy (95%)", "tpf", "tokens/s"],
+        ["run", "folder", "accuracy (95%)", "tpf", "tokens/s", "positions/token"],
         (
             [
                 name,
@@ -107,6 +107,7 @@ def print_comparison(result: Record, most_flips: int) -> None:
                 report.accuracy(run["accuracy"], run["accuracy_interval"]),
                 report.number(run["tpf"]),
                 report.number(run["tokens_per_second"], 1),
+                report.number(run["positions_per_token"], 1),
             ]
             for name, run in runs.items()
         ),

@@ -1,4 +1,4 @@
-"""A sweep's accuracy against tokens per forward and per second."""
+"""A sweep's accuracy against tokens per forward, tokens per second and the positions computed for each token."""
 
 from pathlib import Path
 
@@ -10,13 +10,17 @@ from diffulex.terminal import printable
 from ..store import Record
 from .report import shown
 
-_PANELS = {"tpf": "Tokens per forward", "tokens_per_second": "Tokens per second"}
+_PANELS = {
+    "tpf": "Tokens per forward",
+    "tokens_per_second": "Tokens per second",
+    "positions_per_token": "Positions computed per token",
+}
 _MARKERS = "osD^vP"
 
 
 def draw(sweep: Record, title: str, path: Path) -> None:
-    figure = Figure(figsize=(10, 4.2), dpi=130, layout="constrained")
-    panels, labels = figure.subplots(1, 2, sharey=True), []
+    figure = Figure(figsize=(13, 4.2), dpi=130, layout="constrained")
+    panels, labels = figure.subplots(1, len(_PANELS), sharey=True), []
     for axes, (name, text) in zip(panels, _PANELS.items(), strict=True):
         for number, curve in enumerate(sweep["curves"]):
             points, colour = sorted((sweep["points"][i] for i in curve["points"]), key=lambda p: p["tpf"]), f"C{number}"

@@ -13,6 +13,7 @@ from rich.table import Table
 from diffulex.terminal import printable, shell_word
 
 from ..store import Record
+from .summary import with_counts
 
 
 def label(swept: Mapping[str, Any]) -> str:
@@ -96,6 +97,8 @@ def print_run(summary: Record) -> None:
             f"{summary['tokens_per_second']:.1f} tokens/s, "
             f"{number(summary['positions_per_token'], 1)} positions computed per token"
         )
+        counts = "{steps} steps in {nfe} forwards, which computed {positions_computed} positions"
+        print(counts.format_map(with_counts(summary)))
         reasons = ", ".join(f"{reason} {count}" for reason, count in summary["finish_reasons"].items())
         print(f"{summary['tokens']} tokens in {summary['seconds']:.1f} s, finished by {reasons}")
     if summary["likelihood_seconds"]:
@@ -113,11 +116,14 @@ def print_sweep(sweep: Record) -> None:
             number(point["tpf"]),
             number(point["tokens_per_second"], 1),
             number(point["positions_per_token"], 1),
+            *(str(point[name]) for name in ("steps", "nfe", "positions_computed")),
         ]
         for point in sweep["points"]
     )
     names = [key.rpartition(".")[2] for key in keys]
-    print_table([*names, "accuracy (95%)", "tpf", "tokens/s", "positions/token"], rows)
+    print_table(
+        [*names, "accuracy (95%)", "tpf", "tokens/s", "positions/token", "steps", "forwards", "positions"], rows
+    )
     print()
     for curve in sweep["curves"]:
         print(

@@ -40,11 +40,19 @@ def speed(samples: Sequence[Record]) -> Record:
         "positions_per_token": positions / tokens if tokens else None,
         "tokens": tokens,
         "nfe": nfe,
+        "steps": sum(request.get("steps", request["nfe"]) for request in requests),  # see `with_counts`
+        "positions_computed": positions,
         "seconds": seconds,
         "likelihood_seconds": max((sample["elapsed"] for sample in samples if not generates(sample)), default=0.0),
         "preemptions": sum(request["preemptions"] for sample in samples for request in sample["requests"]),
         "finish_reasons": dict(reasons.most_common()),
     }
+
+
+def with_counts(summary: Record) -> Record:
+    """The first release stored neither count. It had no speculation, so each of its forwards was one step."""
+    positions = round((summary["positions_per_token"] or 0) * summary["tokens"])
+    return {"steps": summary["nfe"], "positions_computed": positions} | summary
 
 
 def metrics(samples: Sequence[Record], aggregation: Mapping[str, Callable[[list[Any]], Any]]) -> Record:

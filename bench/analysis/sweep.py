@@ -7,10 +7,21 @@ from .. import store
 from ..store import SWEEP, Record
 from .report import label, swept_keys
 from .statistics import aup, aup_points
+from .summary import with_counts
 
 _FIGURES = (
     *("samples", "errors", "unparsed", "accuracy", "accuracy_low", "accuracy_high"),
-    *("tpf", "mean_tpf", "tokens_per_second", "positions_per_token", "tokens", "nfe", "seconds"),
+    *(
+        "tpf",
+        "mean_tpf",
+        "tokens_per_second",
+        "positions_per_token",
+        "tokens",
+        "nfe",
+        "seconds",
+        "steps",
+        "positions_computed",
+    ),
 )
 _TASK_KEYS = ("task", "eval.dataset_name", "eval.dataset_data_files")
 
@@ -20,7 +31,7 @@ def conclude(root: Path, summaries: Sequence[Record]) -> Record:
     record = store.read_record(root / SWEEP)
     for point, summary in zip(record["points"], summaries, strict=True):
         low, high = summary["accuracy_interval"] or (None, None)
-        figures = summary | {"accuracy_low": low, "accuracy_high": high}
+        figures = with_counts(summary) | {"accuracy_low": low, "accuracy_high": high}
         point.update({name: figures[name] for name in _FIGURES})
     record |= curves(record["points"])
     store.write_record(root / SWEEP, record)

@@ -46,7 +46,7 @@ class EvalOptions(Checked):
     top_p: float | None = option(None, "By default the task's.", low=0, high=1)
     top_k: int | None = option(None, "By default the task's.", low=0)
     prefer_task_settings: bool = option(False, "Use the four settings above only where the task has none of its own.")
-    max_nfe: int | None = option(None, "Stop an answer after this many predicting forwards.", low=1)
+    max_nfe: int | None = option(None, "Stop an answer after this many steps of the strategy.", low=1)
     max_repetition_run: int | None = option(None, "Stop an answer on this many equal tokens in a row.", low=1)
     ignore_eos: bool = option(False, "Treat the EOS as an ordinary token.")
     think_end_token: str | None = option(None, "Score only what follows this text, or this token id.")

@@ -102,6 +102,7 @@ def _request(answer: Answer) -> Record:
         "seed": query.params.seed,
         "prompt_tokens": output.prompt_tokens,
         "nfe": output.nfe,
+        "steps": output.steps,
         "positions_computed": output.positions_computed,
         "preemptions": output.preemptions,
         "seconds": output.seconds,

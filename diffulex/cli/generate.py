@@ -3,21 +3,19 @@
 import argparse
 import dataclasses
 import itertools
+import re
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rich.console import Console
-from rich.live import Live
-from rich.text import Text
-
 from diffulex.chat import ChatTemplate
 from diffulex.cli import flags
+from diffulex.cli.live import cost, watch
 from diffulex.errors import UsageError
 from diffulex.options import options_of
 from diffulex.outputs import Output
 from diffulex.params import SamplingParams
-from diffulex.prompts import encode_prompt, starting_with_bos
+from diffulex.prompts import encode_gapped, encode_prompt, encode_text, starting_with_bos
 from diffulex.terminal import INERT, printable
 from diffulex.trace import to_record, write_html
 
@@ -25,6 +23,8 @@ if TYPE_CHECKING:
     from diffulex.api import Diffulex
 
 _DEFAULTS: dict[str, Any] = {"temperature": 0.0, "max_tokens": 256}
+_SUFFIX_GAP = 32
+_GAP = re.compile(r"<gap(?::([^<>]*))?>")
 
 
 def main(argv: list[str]) -> int:
@@ -35,29 +35,48 @@ def main(argv: list[str]) -> int:
     )
     parser.add_argument("prompt", nargs="?", help="Read from standard input if left out.")
     parser.add_argument("--raw", action="store_true", help="Do not wrap the prompt in the model's chat template.")
+    infilling = parser.add_mutually_exclusive_group()
+    infilling.add_argument(
+        "--gaps",
+        action="store_true",
+        help="Read <gap> as one token to fill and <gap:8> as eight, and print the whole text. Implies --raw.",
+    )
+    infilling.add_argument(
+        "--suffix",
+        metavar="TEXT",
+        help=f"Text that follows the answer, which is then --max-tokens long, by default {_SUFFIX_GAP}. Implies --raw.",
+    )
     parser.add_argument("--stop", action="append", help="End the text before this string. May be repeated.")
     parser.add_argument("--trace", metavar="FILE.html", type=Path, help="Write a page that replays the decoding.")
     sampling = [
         dataclasses.replace(option, default=_DEFAULTS.get(name, option.default))
         for name, option in options_of(SamplingParams).items()
-        if option.kind is not None and name not in ("n", "logprobs", "trace", "speculative_steps")
+        # --speculative-steps is among the engine's flags, and so wins over a recipe's value.
+        if option.kind is not None and name not in ("n", "logprobs", "trace", "suffix", "speculative_steps")
     ]
     flags.add_flags(parser, "sampling", sampling, "sampling.")
     args, model, options = flags.parse_with_engine(parser, argv, default_model="demo")
-    params = SamplingParams(**_DEFAULTS | flags.given(args, "sampling."), stop=args.stop, trace=bool(args.trace))
+    given = flags.given(args, "sampling.")
+    if args.gaps and (args.stop or "max_tokens" in given):
+        raise UsageError("With --gaps every gap is filled to its own length, so leave out --max-tokens and --stop.")
+    if args.suffix is not None:
+        given = {"max_tokens": _SUFFIX_GAP, "suffix": args.suffix} | given
+    params = SamplingParams(**_DEFAULTS | given, stop=args.stop, trace=bool(args.trace))
     if args.trace and not args.trace.parent.is_dir():
         raise UsageError(f"Cannot write {args.trace}: there is no folder {args.trace.parent}.")
     text = _read_prompt(args.prompt)
+    parts = _split_gaps(text) if args.gaps else None
 
     from diffulex.api import Diffulex
 
     with Diffulex(model, **options) as llm:
-        llm.add_request(_encode(llm, text, args), params)
-        output = _watch(llm)
-    print(printable(output.text, keep=INERT))  # a program may be reading, so no more is changed than must be
+        llm.add_request(_encode(llm, parts or text, args), params)
+        output = watch(llm)
+        answer = _filled(llm, parts, output) if parts else output.text
+    print(printable(answer, keep=INERT))  # a program may be reading, so no more is changed than must be
     tokens = len(output.token_ids)
     speed = f"{tokens / max(1, output.nfe):.2f} per forward, {tokens / output.seconds:.0f} per second" if tokens else ""
-    print(f"[{output.finish_reason}] {tokens} tokens in {output.nfe} forwards: {speed}".rstrip(": "), file=sys.stderr)
+    print(f"[{output.finish_reason}] {tokens} tokens in {cost(output)}: {speed}".rstrip(": "), file=sys.stderr)
     if args.trace:
         write_html(to_record(output, llm.tokenizer, text), args.trace)
     return 1 if output.error else 0
@@ -72,9 +91,12 @@ def _read_prompt(given: str | None) -> str:
     return text
 
 
-def _encode(llm: "Diffulex", text: str, args: argparse.Namespace) -> list[int]:
+def _encode(llm: "Diffulex", text: str | list[str | int], args: argparse.Namespace) -> list[Any]:
     """A recipe's template variables and BOS are part of the prompt format that its model was trained on."""
-    if llm.tokenizer.chat_template and not args.raw:
+    ids: list[Any]
+    if not isinstance(text, str):
+        ids = _encode_gaps(llm, text)
+    elif llm.tokenizer.chat_template and not args.raw and args.suffix is None:
         variables = args.recipe and args.recipe.chat_template_kwargs
         ids = ChatTemplate(llm.tokenizer).encode([{"role": "user", "content": text}], variables=variables)
     else:
@@ -82,21 +104,36 @@ def _encode(llm: "Diffulex", text: str, args: argparse.Namespace) -> list[int]:
     return starting_with_bos(llm.tokenizer, ids) if args.recipe and args.recipe.add_bos_token else ids
 
 
-def _watch(llm: "Diffulex") -> Output:
-    console = Console()
-    with Live(console=console, transient=True, refresh_per_second=30) as live:
-        while True:
-            for output in llm.step()[0]:
-                if output.is_finished:
-                    return output
-                if console.is_terminal:
-                    live.update(_render(output, llm.tokenizer, console), refresh=output.nfe == 1)
+def _split_gaps(text: str) -> list[str | int]:
+    """The text between the gaps, and the length of each."""
+    parts: list[str | int] = []
+    for index, part in enumerate(_GAP.split(text)):
+        if index % 2 and part is not None and not re.fullmatch("[1-9][0-9]{0,8}", part):
+            raise UsageError(f"<gap:{part}> must give a number of tokens, such as <gap:8>.")
+        parts.append(int(part or 1) if index % 2 else part)
+    if len(parts) == 1:
+        raise UsageError("The prompt has no gap. Write <gap> for one token, or <gap:8> for eight.")
+    return parts
 
 
-def _render(output: Output, tokenizer: Any, console: Console) -> Text:
-    """Settled text, then the draft in colour with a shade for each mask. Only the end shows if it is too long."""
-    text = Text(printable(output.text))
-    for masked, run in itertools.groupby(output.draft_ids, key=lambda token: token is None):
-        ids = list(run)
-        text.append("░" * len(ids) if masked else printable(tokenizer.decode(ids)), style="dim" if masked else "cyan")
-    return Text("\n").join(text.wrap(console, console.width)[1 - console.height :])
+def _encode_gaps(llm: "Diffulex", parts: list[str | int]) -> list[int | None]:
+    holes, most = sum(part for part in parts if isinstance(part, int)), llm.config.max_model_len
+    if holes > most:
+        raise UsageError(f"The gaps have {holes} tokens, over max_model_len {most}.")
+    prompt = [each for part in parts for each in ([part] if isinstance(part, str) else [None] * part)]
+    return encode_gapped(llm.tokenizer, prompt, llm.config.model.vocab_size)
+
+
+def _filled(llm: "Diffulex", parts: list[str | int], output: Output) -> str:
+    """The text as it was typed, with each gap filled. A request that ended early leaves masks."""
+    mask, decode = llm.config.model.mask_token_id, llm.tokenizer.backend_tokenizer.decode
+    answer = (mask if token is None else token for token in [*output.token_ids, *output.draft_ids])
+    text, ids = "", list[Any]()
+    for part in parts:
+        if isinstance(part, str):
+            text, ids = text + part, ids + encode_text(llm.tokenizer, part, add_special_tokens=False)
+        else:  # decoded after what precedes it, on which a token's leading space can depend
+            known = len(decode(ids, skip_special_tokens=False))
+            ids += itertools.islice(answer, part)
+            text += decode(ids, skip_special_tokens=False)[known:]
+    return text

@@ -33,7 +33,7 @@ async def generate(body: Body, service: Service) -> Response:
         events = _events(call, service.encoder, head, ignored)
         return event_stream(events, lambda error: head | {"event": "error", "message": error.message})
     (ending,) = await call.endings()
-    return json_response(head | _reply(call, ending, service.encoder) | ignored)
+    return json_response(head | _reply(ending, service.encoder) | ignored)
 
 
 async def chat(body: Body, service: Service) -> Response:
@@ -52,21 +52,22 @@ async def chat(body: Body, service: Service) -> Response:
         return event_stream(_chunks(call, openai.head(service, openai.CHAT, openai.CHAT.chunk)))
     (ending,) = await call.endings()
     head = openai.head(service, openai.CHAT, openai.CHAT.whole)
-    return json_response(head | _last_word(call, ending, openai.CHAT.as_answer(ending.text)))
+    return json_response(head | _last_word(ending, openai.CHAT.as_answer(ending.text)))
 
 
 async def _events(call: Call, encoder: Encoder, head: Json, last: Json) -> AsyncIterator[Json]:
     async for event in denoising.events(call, encoder):
         yield head | event
-    yield head | {"event": "final"} | _reply(call, call.latest[0], encoder) | last
+    yield head | {"event": "final"} | _reply(call.latest[0], encoder) | last
 
 
-def _reply(call: Call, ending: Snapshot, encoder: Encoder) -> Json:
+def _reply(ending: Snapshot, encoder: Encoder) -> Json:
     return {
         "text": ending.text,
         "token_ids": ending.token_ids,
         "nfe": ending.nfe,
-        "finish_reason": _reason(call, ending),
+        "steps": ending.steps,
+        "finish_reason": _reason(ending),
         "full_text": encoder.decode(ending.filled_ids),
         "full_token_ids": ending.filled_ids,
         **denoising.speed(ending),
@@ -79,13 +80,13 @@ async def _chunks(call: Call, head: Json) -> AsyncIterator[Json]:
         if piece := snapshot.text[sent:]:
             yield head | {"choices": [{"index": 0, **openai.CHAT.as_piece(piece, not sent), "finish_reason": None}]}
             sent = len(snapshot.text)
-    yield head | _last_word(call, call.latest[0], {"delta": {}})
+    yield head | _last_word(call.latest[0], {"delta": {}})
 
 
-def _last_word(call: Call, ending: Snapshot, content: Json) -> Json:
-    choice = {"index": 0, **content, "finish_reason": _reason(call, ending)}
+def _last_word(ending: Snapshot, content: Json) -> Json:
+    choice = {"index": 0, **content, "finish_reason": _reason(ending)}
     return {"choices": [choice], "usage": openai.usage([ending])}
 
 
-def _reason(call: Call, ending: Snapshot) -> str | None:
-    return completion_reason(ending.finish_reason, len(ending.token_ids) == call.params[0].max_tokens)
+def _reason(ending: Snapshot) -> str | None:
+    return completion_reason(ending.finish_reason, len(ending.token_ids) == ending.max_tokens)

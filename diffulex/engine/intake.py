@@ -42,13 +42,24 @@ class Job:
         seq, holes = self.seq, len(self.seq.holes)
         given = seq.limit - holes if holes else seq.prompt_len
         samples: list[Sample] | None = None if seq.samples is None else []
-        return Output(self.id, given, max_tokens=holes or seq.params.max_tokens, trace=seq.trace, samples=samples)
+        output = Output(self.id, given, max_tokens=holes or seq.params.max_tokens, trace=seq.trace, samples=samples)
+        output.gapped_prompt = seq.draft(0) if holes else None
+        return output
 
     def blame(self, error: Exception) -> str:
         """The request's error, for an exception from its strategy."""
         logger.debug("The strategy's traceback:", exc_info=error)
         cause = str(error) if isinstance(error, StrategyError) else f"{type(error).__name__}: {error}"
         return f"The strategy {self.strategy_name} is at fault. {cause}"
+
+
+def require_infilling(strategy: Strategy[Any]) -> None:
+    if not strategy.fills_holes:
+        able = [name for name in registry.strategy_names() if registry.find_strategy(name).fills_holes]
+        raise UsageError(
+            f"The strategy {type(strategy).__name__} can't see what follows a gap, so it takes no suffix and no "
+            f"holes. These can, on a model with full attention: {', '.join(able)}."
+        )
 
 
 class Intake:
@@ -103,12 +114,7 @@ class Intake:
         return job
 
     def _check_holes(self, strategy: Strategy[Any], length: int) -> None:
-        if not strategy.fills_holes:
-            able = [name for name in registry.strategy_names() if registry.find_strategy(name).fills_holes]
-            raise UsageError(
-                f"The strategy {type(strategy).__name__} can't see what follows a gap, so it takes no suffix and no "
-                f"holes. These can, on a model with full attention: {', '.join(able)}."
-            )
+        require_infilling(strategy)
         if length > self._config.max_model_len:
             raise UsageError(
                 f"The prompt is too long: with its gaps it has {length} positions, over max_model_len "

@@ -1,6 +1,7 @@
 """Reads a request's JSON, within limits that keep it cheap for everyone else."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from diffulex.server.service import Order, Service
 
 _MOST_FIELDS = 128
 ADD_SPECIAL_TOKENS = Option("add_special_tokens", bool, True, False, (), "Add those of the tokenizer, such as a BOS.")
+SUFFIX = options_of(SamplingParams)["suffix"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,11 +30,13 @@ class Delivery(Checked):
     user: str | None = option(None, "Not used.")
 
 
-def sampling_options(defaults: Mapping[str, Any] | None = None) -> dict[str, Option]:
+def sampling_options(service: Service) -> dict[str, Option]:
     """Those that every route takes. A trace has no place in any answer, and /v1 reads `n` and `logprobs` itself."""
-    declared = _with_defaults(SamplingParams, defaults or {})
+    declared = _with_defaults(SamplingParams, service.defaults.sampling)
+    most = service.options.max_speculative_steps
+    declared["speculative_steps"] = dataclasses.replace(declared["speculative_steps"], high=most)
     declared["top_k"] = dataclasses.replace(declared["top_k"], low=-1)  # vLLM's clients write -1 for off
-    del declared["trace"], declared["n"], declared["logprobs"]
+    del declared["trace"], declared["n"], declared["logprobs"], declared["suffix"]
     return declared
 
 
@@ -106,12 +110,17 @@ class Body:
         if not all(isinstance(prompt, str | list) for prompt in prompts):
             raise HttpError("malformed_body", "prompt must be a string or a list of token ids.", "prompt")
         special = self.take_option(ADD_SPECIAL_TOKENS)
-        return self._order(lambda: self._encoder.prompts(prompts, special), len(prompts), delivery, copies)
+        if not isinstance(suffix := self.take_bulk(SUFFIX.name), str | None):
+            raise HttpError("malformed_body", "suffix must be a string.", SUFFIX.name)
+        encode = functools.partial(self._encoder.prompts, prompts, special, suffix or "")
+        return self._order(encode, len(prompts), delivery, copies)
 
     def chat_order(self, messages: Any, options: ChatOptions, delivery: Delivery, copies: int = 1) -> Order:
         if copies > self._limits.max_prompts:
             raise invalid("n", f"n = {copies} is over the limit of {self._limits.max_prompts} in one request.")
-        return self._order(lambda: [self._encoder.chat(messages, options)], 1, delivery, copies)
+        if self.take_bulk(SUFFIX.name) not in (None, ""):
+            raise invalid(SUFFIX.name, "A chat takes no suffix. Send the text to /v1/completions.")
+        return self._order(lambda _: [self._encoder.chat(messages, options)], 1, delivery, copies)
 
     def chat_options(self) -> ChatOptions:
         source = self._template()
@@ -143,11 +152,13 @@ class Body:
             raise invalid("chat_template", "chat_template needs a server started with --trust-request-chat-template.")
         return source
 
-    def _order(self, encode: Callable[[], list[list[int]]], count: int, delivery: Delivery, copies: int) -> Order:
+    def _order(
+        self, encode: Callable[[SamplingParams], list[Any]], count: int, delivery: Delivery, copies: int
+    ) -> Order:
         params, limit = self._params(), self._limits.request_timeout
         answers = each_answer(dataclasses.replace(params, n=copies))
         return Order(
-            lambda: [prompt for prompt in encode() for _ in answers],
+            lambda: [prompt for prompt in encode(params) for _ in answers],
             answers * count,
             copies,
             min(delivery.timeout or limit, limit),
@@ -155,7 +166,7 @@ class Body:
         )
 
     def _params(self) -> SamplingParams:
-        declared = sampling_options(self._service.defaults.sampling)
+        declared = sampling_options(self._service)
         values = {name: self.take_option(each) for name, each in declared.items() if name != "stop"}
         if values["top_k"] == -1:
             values["top_k"] = 0

@@ -31,10 +31,17 @@ class Snapshot:
     seconds: float = 0.0
     finish_reason: FinishReason | None = None
     error: str | None = None
+    steps: int = 0
+    max_tokens: int = 0
 
     @property
     def filled_ids(self) -> list[int]:
         return [*self.token_ids, *(token for token in self.draft_ids if token is not None)]
+
+    def erased_since(self, before: "Snapshot") -> list[int]:
+        """The offsets that held a token then, and are masks now."""
+        then, now = (each.token_ids + each.draft_ids for each in (before, self))
+        return [at for at, (old, new) in enumerate(zip(then, now, strict=False)) if old is not None and new is None]
 
     @classmethod
     def of(cls, output: Output) -> Self:
@@ -48,6 +55,8 @@ class Snapshot:
             output.seconds,
             output.finish_reason,
             output.error,
+            steps=output.steps,
+            max_tokens=output.max_tokens,
         )
 
 

@@ -23,7 +23,8 @@ async def events(call: Call, encoder: Encoder) -> AsyncIterator[Json]:
     before = Snapshot()
     async for _, snapshot in call.updates():
         if call.watch == "steps":
-            yield _buffer_snapshot(snapshot, encoder.config.model.mask_token_id, encoder.decode)
+            erased = [] if snapshot.finish_reason else snapshot.erased_since(before)
+            yield _buffer_snapshot(snapshot, encoder.config.model.mask_token_id, encoder.decode) | {"erased": erased}
         elif (event := _append(snapshot, before))["text"] or event["token_ids"]:
             yield event
         before = snapshot
@@ -56,7 +57,8 @@ def _append(snapshot: Snapshot, before: Snapshot) -> Json:
 
 
 def _progress(snapshot: Snapshot) -> Json:
-    return {"nfe": snapshot.nfe, "finished": snapshot.finish_reason is not None, **speed(snapshot)}
+    finished = snapshot.finish_reason is not None
+    return {"nfe": snapshot.nfe, "steps": snapshot.steps, "finished": finished, **speed(snapshot)}
 
 
 def speed(snapshot: Snapshot) -> Json:

@@ -7,13 +7,16 @@ from typing import Any
 
 from diffulex.chat import ChatError, ChatOptions, ChatTemplate
 from diffulex.config import Config
+from diffulex.engine.intake import require_infilling
 from diffulex.errors import UsageError
-from diffulex.prompts import encode_text
+from diffulex.params import SamplingParams
+from diffulex.prompts import encode_text, with_suffix
 from diffulex.server.errors import invalid
 
 logger = logging.getLogger("diffulex")
 
 DEEPEST = 32
+_USUAL = SamplingParams()
 
 
 def is_within(root: Any, most: int) -> bool:
@@ -52,13 +55,31 @@ class Encoder:
         held = next((length for length in starts if last[-length:] in self._special_starts), 0)
         return "".join(before) + last[: len(last) - held]
 
-    def prompts(self, prompts: list[str | list[Any]], add_special_tokens: bool) -> list[list[int]]:
-        """The engine checks the ids."""
+    def prompts(
+        self,
+        prompts: list[str | list[Any]],
+        add_special_tokens: bool,
+        suffix: str = "",
+        params: SamplingParams = _USUAL,
+    ) -> list[list[Any]]:
+        """The engine checks the ids. A suffix becomes ids here, after its gap, to spare the engine's thread."""
         encoded = []
+        try:
+            if suffix:
+                require_infilling(self.config.strategy(params.decoding_strategy, params.decoding_options))
+                self._fitting(self._encode(suffix, False))
+        except UsageError as error:
+            raise invalid(error.field or "suffix", str(error).replace("The prompt", "The suffix")) from None
         for index, prompt in enumerate(prompts):
             try:
                 if isinstance(prompt, str):  # an empty one stays empty: it would pass as a lone BOS
-                    prompt = self._encode(prompt, add_special_tokens) if prompt else []
+                    prompt = self._encode(prompt, add_special_tokens) if prompt or suffix else []
+                elif None in prompt and any(isinstance(part, str) for part in prompt):
+                    raise UsageError("A prompt with holes holds token ids and nulls, and no text. /tokenize gives ids.")
+                if suffix:
+                    prompt = with_suffix(
+                        self.tokenizer, prompt, min(params.max_tokens, self.config.max_model_len), suffix
+                    )
                 encoded.append(self._fitting(prompt))
             except UsageError as error:
                 raise invalid("prompt", f"Prompt {index}: " * (len(prompts) > 1) + str(error)) from None
@@ -99,8 +120,15 @@ class Encoder:
             cut *= 2
         return encode_text(self.tokenizer, text, add_special_tokens)
 
-    def _fitting(self, ids: list[int]) -> list[int]:
-        if len(ids) >= (limit := self.config.max_model_len):
+    def _fitting(self, ids: list[Any]) -> list[Any]:
+        limit = self.config.max_model_len
+        if None in ids:
+            if len(ids) > limit:
+                raise UsageError(
+                    f"The prompt is too long: with its gaps it is over max_model_len {limit}. "
+                    "The gap before a suffix is max_tokens long."
+                )
+        elif len(ids) >= limit:
             raise UsageError(
                 f"The prompt is too long: its {len(ids)} tokens leave no room within max_model_len {limit}."
             )

@@ -146,6 +146,7 @@ def usage(endings: list[Snapshot], copies: int = 1) -> Json:
         "total_tokens": prompt_tokens + completion_tokens,
         "prompt_tokens_details": {"cached_tokens": sum(ending.cached_tokens for ending in endings[::copies])},
         "nfe": sum(ending.nfe for ending in endings),
+        "steps": sum(ending.steps for ending in endings),
     }
 
 

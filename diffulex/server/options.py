@@ -22,6 +22,12 @@ class ServerOptions(Checked):
     max_queue: int = option(256, "Most prompts that are open beyond those that can run at once.", low=1)
     max_body_bytes: int = option(4 << 20, "Largest request body.", low=1)
     max_prompts: int = option(64, "Most answers that one request asks for: its prompts times n.", low=1)
+    max_speculative_steps: int = option(8, "Most speculative_steps that a request may ask for.", low=0, high=64)
+    max_branch_rows: int | None = option(
+        None,
+        "Most rows of a request's branches. By default max_model_len or max_num_batched_tokens, the larger.",
+        low=0,
+    )
     max_stop_strings: int = option(16, "Most stop strings in a request.", low=1)
     max_stop_length: int = option(256, "Most characters in a stop string.", low=1)
     max_chat_values: int = option(16384, "Most JSON values in a chat's messages, tools and other inputs.", low=1)

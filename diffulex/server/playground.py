@@ -14,7 +14,7 @@ from diffulex.engine.stopping import Decode, Detokenizer
 from diffulex.errors import UsageError
 from diffulex.options import Option, options_of
 from diffulex.server.body import Body, sampling_options
-from diffulex.server.call import Call
+from diffulex.server.call import Call, Snapshot
 from diffulex.server.responses import Json, event_stream, json_response
 from diffulex.server.service import Service
 
@@ -23,7 +23,7 @@ _POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; connect-src 'self'; "
     "base-uri 'none'; form-action 'none'"
 )
-_SAMPLING = {"max_tokens": 128, "temperature": 0.0, "seed": None}
+_SAMPLING = {"max_tokens": 128, "temperature": 0.0, "seed": None, "speculative_steps": None}
 _CHAT = Option("chat", bool, False, False, ())
 
 
@@ -38,19 +38,19 @@ def options(service: Service) -> Response:
     own = config.strategy()
     names = registry.strategy_names()
     label = next((name for name in names if name == config.decoding_strategy), type(own).__name__)
-    strategies = [{"name": None, "label": label, "trained": True, "options": _strategy_controls(own)}]
+    strategies = [{"name": None, "label": label, "trained": True, **_describe(own)}]
     for name in (name for name in names if name != label):
         try:
-            controls = _strategy_controls(config.strategy(name))
+            described = _describe(config.strategy(name))
         except UsageError:
             continue
         trained = name in config.model.trained_for or not registry.is_built_in(name)
-        strategies.append({"name": name, "label": name, "trained": trained, "options": controls})
+        strategies.append({"name": name, "label": name, "trained": trained, **described})
     return json_response(
         {
             "model": service.model_name,
             "chat": bool(service.encoder.tokenizer.chat_template),
-            "sampling": [_control(sampling_options()[name], value) for name, value in _SAMPLING.items()],
+            "sampling": [_control(sampling_options(service)[name], value) for name, value in _SAMPLING.items()],
             "strategies": strategies,
         }
     )
@@ -66,7 +66,7 @@ async def run(body: Body, service: Service) -> Response:
     return event_stream(_frames(await service.start(order, "steps"), service.encoder.decode))
 
 
-def _strategy_controls(strategy: Any) -> list[Json]:
+def _describe(strategy: Any) -> Json:
     controls = []
     for option in options_of(type(strategy)).values():
         value = vars(strategy)[option.name]
@@ -75,7 +75,7 @@ def _strategy_controls(strategy: Any) -> list[Json]:
         elif option.members and str not in option.members:
             with contextlib.suppress(TypeError):  # a value that JSON can't hold has no control, and stays as it is
                 controls.append(_control(option, value if isinstance(value, str | None) else json.dumps(value)))
-    return controls
+    return {"options": controls, "fills_holes": strategy.fills_holes}
 
 
 def _control(option: Option, value: Any) -> Json:
@@ -85,19 +85,21 @@ def _control(option: Option, value: Any) -> Json:
 
 
 async def _frames(call: Call, decode: Decode) -> AsyncIterator[Json]:
-    """For each step, the text of each newly settled token, and of each draft token, with None for a mask."""
-    settled, count = Detokenizer(decode), 0
+    """For each forward, the text of each newly settled token, and of each draft token, with None for a mask."""
+    settled, before = Detokenizer(decode), Snapshot()
     async for _, snapshot in call.updates():
-        pieces = [settled.push([token]) for token in snapshot.token_ids[count:]]
-        count = len(snapshot.token_ids)
+        pieces = [settled.push([token]) for token in snapshot.token_ids[len(before.token_ids) :]]
         yield {
             "settled": pieces,
             "draft": [] if snapshot.finish_reason else _draft_pieces(snapshot.draft_ids, decode),
             "rest": settled.flush() if snapshot.finish_reason else "",
+            "erased": snapshot.erased_since(before),
             "nfe": snapshot.nfe,
+            "steps": snapshot.steps,
             "seconds": snapshot.seconds,
             "finish_reason": snapshot.finish_reason,
         }
+        before = snapshot
 
 
 def _draft_pieces(draft: Iterable[int | None], decode: Decode) -> list[str | None]:

@@ -6,7 +6,7 @@ from importlib import metadata
 from diffulex import registry
 from diffulex.options import Option, options_of
 from diffulex.server import openai
-from diffulex.server.body import ADD_SPECIAL_TOKENS, Delivery, chat_options, sampling_options
+from diffulex.server.body import ADD_SPECIAL_TOKENS, SUFFIX, Delivery, chat_options, sampling_options
 from diffulex.server.denoising import STREAM_MODE
 from diffulex.server.responses import Json
 from diffulex.server.service import Service
@@ -33,6 +33,7 @@ def _ref(name: str) -> Json:
 
 
 _IDS = _list(_COUNT | {"minimum": 0})
+_GAPPED = _list(_any(_COUNT | {"minimum": 0}, _NULL)) | {"description": "Token ids. A null is a hole to fill."}
 _MESSAGES = _list(_ref("Message")) | {"minItems": 1}
 _SHAPES = {
     "stop": _any(_TEXT, _list(_TEXT)),
@@ -81,9 +82,12 @@ def document(service: Service) -> Json:
 
 
 def _requests(service: Service) -> Json:
-    common = _fields([*sampling_options(service.defaults.sampling).values(), *options_of(Delivery).values()])
+    common = _fields([*sampling_options(service).values(), *options_of(Delivery).values()])
     chat = _fields([*chat_options(service).values(), openai.REASONING_EFFORT])
     special, model = _fields([ADD_SPECIAL_TOKENS]), _fields([openai.MODEL])
+    raw = special | _fields([SUFFIX])
+    if service.state == "ready":  # the default depends on the model
+        common["decoding_options"]["description"] += f" Its branches may take {service.max_branch_rows} rows a step."
     v1 = common | model | _fields([openai.N, openai.MAX_COMPLETION_TOKENS, openai.SKIP_SPECIAL_TOKENS])
     v1["stream_options"] = _any(_object({}, dict.fromkeys(openai.STREAM_OPTIONS, _any(_FLAG, _NULL))), _NULL)
     v1 |= {name: {"description": "Not used."} for name in openai.LABELS}
@@ -97,8 +101,8 @@ def _requests(service: Service) -> Json:
     return {
         "Message": _object({"role": _TEXT}, message) | {"description": "What the template leaves out is refused."},
         "ChatCompletionRequest": _object({"messages": _MESSAGES}, v1 | chat),
-        "CompletionRequest": _object({"prompt": _any(_TEXT, _IDS, _list(_any(_TEXT, _IDS)))}, v1 | special),
-        "GenerationRequest": _object({"prompt": _any(_TEXT, _IDS)}, common | special | _fields([STREAM_MODE])),
+        "CompletionRequest": _object({"prompt": _any(_TEXT, _GAPPED, _list(_any(_TEXT, _GAPPED)))}, v1 | raw),
+        "GenerationRequest": _object({"prompt": _any(_TEXT, _GAPPED)}, common | raw | _fields([STREAM_MODE])),
         "TokenizeRequest": _any(
             _object({"prompt": _TEXT}, model | special), _object({"messages": _MESSAGES}, model | chat)
         ),
@@ -113,9 +117,9 @@ def _answers() -> Json:
         head = {"id": _TEXT, "object": _TEXT, "created": _COUNT, "model": _TEXT}
         return _object(head | {"choices": _list(choice), "usage": _ref("Usage")})
 
-    counts = dict.fromkeys(("prompt_tokens", "completion_tokens", "total_tokens", "nfe"), _COUNT)
+    counts = dict.fromkeys(("prompt_tokens", "completion_tokens", "total_tokens", "nfe", "steps"), _COUNT)
     generation = dict.fromkeys(("id", "text", "full_text", "finish_reason"), _TEXT)
-    generation |= {"token_ids": _IDS, "full_token_ids": _IDS, "nfe": _COUNT}
+    generation |= {"token_ids": _IDS, "full_token_ids": _IDS, "nfe": _COUNT, "steps": _COUNT}
     load = dict.fromkeys(("running", "queue_depth", "capacity"), _COUNT)
     error = _object({"message": _TEXT, "type": _TEXT, "param": _any(_TEXT, _NULL), "code": _TEXT})
     return {

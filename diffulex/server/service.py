@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Literal, TypeVar
@@ -13,6 +13,7 @@ from diffulex.errors import UsageError
 from diffulex.outputs import Stats
 from diffulex.params import SamplingParams
 from diffulex.profiler import Profiler
+from diffulex.prompts import Prompt
 from diffulex.server.call import Call, Snapshot, Watch
 from diffulex.server.encoding import Encoder
 from diffulex.server.errors import HttpError, unless
@@ -36,7 +37,7 @@ _REFUSALS = {
 class Order:
     """What a request asks for, checked as far as that is cheap."""
 
-    encode: Callable[[], list[list[int]]]
+    encode: Callable[[], Sequence[Prompt]]
     """Gives one prompt for each of `params`. It is slow, so it runs on another thread, and only once admitted."""
     params: list[SamplingParams]
     copies: int
@@ -75,6 +76,12 @@ class Service:
     def queue_depth(self) -> int:
         return max(0, self._open - self.metrics.stats.running)
 
+    @property
+    def max_branch_rows(self) -> int:
+        """The default admits guidance at any length, and whatever else fits in one forward."""
+        config, given = self.encoder.config, self.options.max_branch_rows
+        return max(config.max_model_len, config.options.max_num_batched_tokens) if given is None else given
+
     def require_ready(self) -> None:
         if self.state != "ready":
             raise HttpError("not_ready", _REFUSALS[self.state])
@@ -91,7 +98,7 @@ class Service:
         try:
             prompts = await unless(call.failure, self.off_loop(order.encode, order.body_bytes))
             if call in self._calls:  # its abort may have gone ahead
-                await unless(call.failure, asyncio.wrap_future(self.worker.add(call, prompts)))
+                await unless(call.failure, asyncio.wrap_future(self.worker.add(call, prompts, self.max_branch_rows)))
         except (HttpError, UsageError) as error:
             self._fail(call, error if isinstance(error, HttpError) else HttpError("invalid_request", str(error)))
             raise

@@ -4,7 +4,7 @@ import gc
 import logging
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
@@ -14,6 +14,7 @@ from diffulex.errors import UsageError
 from diffulex.outputs import Output, Stats
 from diffulex.params import SamplingParams
 from diffulex.profiler import Profiler
+from diffulex.prompts import Prompt
 from diffulex.server.call import Call, Snapshot
 from diffulex.server.errors import HttpError
 
@@ -78,9 +79,9 @@ class Worker(threading.Thread):
         self._inbox.put(run)
         return future
 
-    def add(self, call: Call, prompts: list[list[int]]) -> "Future[None]":
+    def add(self, call: Call, prompts: Sequence[Prompt], max_branch_rows: int) -> "Future[None]":
         """Queue one prompt for each of the call's params. If one is refused, none runs."""
-        return self.submit(lambda: self._add(call, prompts))
+        return self.submit(lambda: self._add(call, prompts, max_branch_rows))
 
     def abort(self, call: Call) -> None:
         self._inbox.put(lambda: self._abort(call))
@@ -149,12 +150,12 @@ class Worker(threading.Thread):
             except (OSError, RuntimeError) as error:
                 logger.error("The profile is lost: %s", error)
 
-    def _add(self, call: Call, prompts: list[list[int]]) -> None:
+    def _add(self, call: Call, prompts: Sequence[Prompt], max_branch_rows: int) -> None:
         # A request that nobody watches can be rerun whole if its replica dies.
         stream = call.watch != "ending" or self._llm.config.options.data_parallel_size == 1
         for index, (prompt, params) in enumerate(zip(prompts, call.params, strict=True)):
             try:
-                req_id = self._llm.add_request(prompt, params, stream=stream)
+                req_id = self._llm.add_request(prompt, params, stream=stream, max_branch_rows=max_branch_rows)
             except Exception as error:  # a strategy's own checks run here, and may raise anything
                 self._abort(call)
                 if isinstance(error, ValueError):

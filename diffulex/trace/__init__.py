@@ -1,5 +1,6 @@
 """Traces as stored records, and as pages that replay them."""
 
+import itertools
 import json
 from collections.abc import Mapping
 from importlib import resources
@@ -8,24 +9,28 @@ from typing import Any
 
 from diffulex.errors import UsageError
 from diffulex.outputs import Output
+from diffulex.prompts import Prompt, text_around
 
 __all__ = ["to_record", "write_html"]
 
 FORMAT = 1
 
 
-def to_record(output: Output, tokenizer: Any, prompt: str) -> dict[str, Any]:
+def to_record(output: Output, tokenizer: Any, prompt: Prompt) -> dict[str, Any]:
     """An output's trace as JSON-ready data, which can be read without the tokenizer."""
     if output.trace is None:
         raise UsageError("This output has no trace. Ask for one with SamplingParams(trace=True).")
     ids = {token for write in output.trace for token in (write.token, write.runner_up) if token is not None}
     return {
         "format": FORMAT,
-        "prompt": prompt,
+        "prompt": prompt if isinstance(prompt, str) else _as_text(prompt, tokenizer),
+        "given": {str(at): text for at, text in text_around(output.gapped_prompt or [], tokenizer.decode).items()},
         "text": output.text,
         "visible_tokens": len(output.token_ids),
         "finish_reason": output.finish_reason,
         "nfe": output.nfe,
+        "steps": output.steps,
+        "holes": (output.gapped_prompt or []).count(None),
         "pieces": {str(token): tokenizer.decode([token]) for token in sorted(ids)},
         "writes": [write._asdict() for write in output.trace],
     }
@@ -35,6 +40,8 @@ def write_html(record: Mapping[str, Any], path: str | Path) -> None:
     """Write one self-contained page that shows the decoding order and replays it."""
     if record.get("format") != FORMAT:
         raise UsageError(f"This trace has the format {record.get('format')!r}, and this release reads {FORMAT}.")
+    # The first release had neither speculation nor holes, and wrote none of these keys.
+    record = {"steps": record.get("nfe"), "holes": 0, "given": {}, **record}
     # With no "<" in the data, no text can end the script element that holds it.
     data = json.dumps(record).replace("<", "\\u003c")
     page = resources.files(__name__).joinpath("page.html").read_text(encoding="utf-8")
@@ -42,3 +49,11 @@ def write_html(record: Mapping[str, Any], path: str | Path) -> None:
         Path(path).write_text(page.replace("__RECORD__", data), encoding="utf-8")
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def _as_text(prompt: Prompt, tokenizer: Any) -> str:
+    pieces = []
+    for kind, run in itertools.groupby(prompt, key=type):
+        parts: list[Any] = list(run)
+        pieces += parts if kind is str else ["░"] * len(parts) if parts[0] is None else [tokenizer.decode(parts)]
+    return "".join(pieces)

@@ -1,6 +1,7 @@
 import io
 import os
 import pty
+import re
 import subprocess
 import sys
 
@@ -8,6 +9,9 @@ import pytest
 
 from diffulex import SamplingParams
 from diffulex.cli import main
+from diffulex.cli.live import View
+from diffulex.outputs import Output
+from diffulex.terminal import INERT, printable
 from support import GOLDEN, checkpoint, load
 from support.models import copy_of, edit_json
 
@@ -72,3 +76,55 @@ def test_a_mistake_is_one_line_and_status_2(capsys, words, message):
     assert main(["generate", *FLAGS, *words]) == 2
     [line] = capsys.readouterr().err.splitlines()
     assert line.startswith("error: ") and message in line
+
+
+INFILL = ["generate", "--model", checkpoint("llada"), "--device", "cpu", "--decoding-strategy", "semi_ar"]
+
+
+def test_gaps_are_filled_only_when_asked_for(capsys):
+    llm, text = load("llada", decoding_strategy="semi_ar"), "Tom<gap:3> has<gap> hats <gaps>"
+    ids = llm.generate([["Tom", None, None, None, " has", None, " hats <gaps>"]], SamplingParams(0))[0].token_ids
+    assert main([*INFILL, text, "--gaps"]) == 0
+    first, second = llm.tokenizer.decode(ids[:3]), llm.tokenizer.decode(ids[3:])
+    assert capsys.readouterr().out == printable(f"Tom{first} has{second} hats <gaps>\n", INERT)
+    assert main([*INFILL, text, "--raw", "--max-tokens", "4"]) == 0
+    assert capsys.readouterr().out == printable(llm.generate([text], SamplingParams(0, 4))[0].text + "\n", INERT)
+
+
+def test_a_suffix_leaves_a_short_gap_in_plain_text(capsys):
+    [expected] = load("llada", decoding_strategy="semi_ar").generate(["Tom"], SamplingParams(0, 32, suffix=" hats"))
+    assert main([*INFILL, "Tom", "--suffix", " hats"]) == 0
+    assert capsys.readouterr().out == printable(expected.text + "\n", INERT)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["Tom"], "The prompt has no gap."),
+        (["Tom <gap:0>"], "<gap:0> must give a number"),
+        (["Tom <gap:some>"], "<gap:some> must give a number"),
+        (["Tom <gap:999999999>"], "over max_model_len"),
+        (["Tom <gap>", "--max-tokens", "3"], "leave out --max-tokens"),
+    ],
+)
+def test_mistakes_with_gaps(capsys, words, message):
+    assert main([*INFILL, "--gaps", *words]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_speculation_shows_its_steps_beside_its_forwards(capsys):
+    words = ["generate", "hi", *FLAGS, "--accept-threshold", "1", "--ignore-eos"]
+    assert main(words) == 0
+    plain = capsys.readouterr()
+    assert main([*words, "--speculative-steps", "3"]) == 0
+    guessed = capsys.readouterr()
+    steps, forwards = re.search(r"in (\d+) steps and (\d+) forwards", guessed.err).groups()
+    assert guessed.out == plain.out and f"in {steps} forwards" in plain.err and int(forwards) < int(steps)
+
+
+def test_the_live_view_strikes_out_erased_tokens_between_the_given_text():
+    view, gapped = View(lambda ids: "".join(map(chr, ids))), [65, None, None, 66, None, 67]
+    assert view.render(Output(0, 3, draft_ids=[None, 120, None], gapped_prompt=gapped)).plain.startswith("A░xB░C\n")
+    text = view.render(Output(0, 3, token_ids=[119], draft_ids=[None, 121], nfe=2, steps=3, gapped_prompt=gapped))
+    assert text.plain == "AwxByC\nstep 3, forward 2"
+    assert [text.plain[span.start : span.end] for span in text.spans if "strike" in span.style] == ["x"]

@@ -97,6 +97,7 @@ def test_an_unfinished_sweep_resumes(stored):
     assert main(["bench", "eval.resume=sweep"]) == 0
     after = json.loads(Path("sweep/sweep.json").read_text())["points"]
     assert responses(last) == expected
+    assert all(each["steps"] == each["nfe"] < each["positions_computed"] for each in after)
     assert [(each["swept"], each["accuracy"]) for each in after] == [
         (each["swept"], each["accuracy"]) for each in before
     ]

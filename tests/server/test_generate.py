@@ -9,8 +9,8 @@ from support import EOS, MASK, decode_file
 from support.server import SDAR, events
 
 SPEED = {"engine_decode_time_s", "engine_decode_tokens", "engine_decode_tps"}
-REPLY = {"id", "text", "token_ids", "nfe", "finish_reason", "full_text", "full_token_ids", *SPEED}
-PROGRESS = {"event", "id", "token_offset", "text", "token_ids", "nfe", "finished", *SPEED}
+REPLY = {"id", "text", "token_ids", "nfe", "steps", "finish_reason", "full_text", "full_token_ids", *SPEED}
+PROGRESS = {"event", "id", "token_offset", "text", "token_ids", "nfe", "steps", "finished", *SPEED}
 ASKED = {"prompt": "Tom has", "temperature": 0, "max_tokens": 20}
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "temperature": 0, "max_tokens": 20}
 
@@ -57,7 +57,7 @@ def test_denoise_is_the_default_stream_and_shows_every_step(server, llm):
     assert [each["finished"] for each in snapshots] == [False] * (expected.nfe - 1) + [True]
     assert any(MASK in each["token_ids"] for each in snapshots)
     for each in snapshots:
-        assert each.keys() == PROGRESS | {"absolute_start", "absolute_end"}
+        assert each.keys() == PROGRESS | {"absolute_start", "absolute_end", "erased"}
         assert (each["event"], each["id"], each["token_offset"]) == ("buffer_snapshot", final["id"], 0)
         assert each["absolute_end"] - len(each["token_ids"]) == each["absolute_start"] == expected.prompt_tokens
         assert each["text"] == llm.tokenizer.decode(each["token_ids"])

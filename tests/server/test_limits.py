@@ -5,10 +5,9 @@ import json
 
 import pytest
 
-from diffulex import registry
+from diffulex import SamplingParams, registry
 from diffulex.chat import ChatOptions
 from diffulex.options import options_of
-from diffulex.server.body import sampling_options
 from support.server import SDAR, answer_on, until
 
 SHORT = {"prompt": "Tom has", "temperature": 0, "max_tokens": 4}
@@ -126,7 +125,7 @@ ODD = [True, -1, 0, 0.5, 1e-300, 1e300, 2**63, 10**30, float("nan"), "", "\udfff
 def test_no_value_of_any_field_harms_the_server(server):
     """Each is answered or refused. The fixture checks that the engine lives on."""
     sampled = {"max_tokens": 3, "seed": 0, "max_nfe": 3}
-    fields = [*sampling_options(), "n", "stream", "stream_mode", "stream_options", "model", "user", "prompt"]
+    fields = [*options_of(SamplingParams), "n", "stream", "stream_mode", "stream_options", "model", "user", "prompt"]
     asked = [("/v1/completions", {"prompt": "a", name: value}) for name in fields for value in ODD]
     asked += [("/generate", {"prompt": value}) for value in ODD]
     for value in ODD:

@@ -8,11 +8,13 @@ import subprocess
 import sys
 import time
 import warnings
+from unittest import mock
 
 import psutil
 
-from diffulex import Diffulex, DiffulexWarning
+from diffulex import Diffulex, DiffulexWarning, Sequence
 from support import MASK, ROOT, adapter, checkpoint, decode_file, run_golden
+from support.pairs import WIDE, params
 
 DENSE, LORA, MOE = "multi_bd.sdar", "d2f.dream", "dmax.llada2"
 PATIENCE = 120
@@ -76,6 +78,21 @@ class Golden:
         stats = self.llm.stats()
         assert stats.preemptions == sum(output.preemptions for output in outputs) > 0
         assert stats.pages_in_use == 0
+
+    def check_wider_steps(self):
+        """Kept branches, hooks, hidden keys, scattered rows, holes and guesses, in one batch, against one device."""
+        asked = [params(variant, trace=True, ignore_eos=True, speculative_steps=n) for variant in WIDE for n in (0, 3)]
+        prompts = [[17, 250, 3, 99, 141, 58, 188]] * len(asked) + [[5, *[None] * 20, 6, None]]
+        asked.append(params("wino", 0.7, seed=1, trace=True, options={"block_size": 32}))
+        with _quiet(), mock.patch.object(Sequence, "keep", autospec=True, side_effect=Sequence.keep) as keep:
+            expected = self.single(page_size=4).generate(prompts, asked)
+        with _quiet():
+            outputs = self.reconfigure(page_size=4).generate(prompts, asked)
+        assert keep.called and any(write.how == "erased" for output in expected for write in output.trace)
+        for ours, theirs in zip(outputs, expected, strict=True):
+            assert (ours.error, ours.token_ids, ours.steps) == (None, theirs.token_ids, theirs.steps)
+            assert [write[:4] for write in ours.trace] == [write[:4] for write in theirs.trace]
+        assert any(output.nfe < output.steps for output in outputs) and self.llm.stats().pages_in_use == 0
 
 
 @contextlib.contextmanager

@@ -41,7 +41,8 @@ def test_each_token_keeps_its_step_confidence_runner_up_and_reason():
         (2, 0, 66, "forced", pytest.approx(0.5, abs=1e-3), 64, pytest.approx(0.2, abs=1e-3)),
     ]
     record = json.loads(json.dumps(to_record(output, llm.tokenizer, "hi")))
-    assert record.keys() == FORMAT_1.keys() and record["writes"][0].keys() == FORMAT_1["writes"][0].keys()
+    assert record.keys() == FORMAT_1.keys() | {"steps", "holes", "given"}
+    assert record["writes"][0].keys() == FORMAT_1["writes"][0].keys()
     assert record["pieces"] == {"64": "a", "65": "b", "66": "c"}
 
 

@@ -108,3 +108,16 @@ def test_each_task_has_its_own_curves_and_y_max():
 def test_a_point_that_this_machine_cannot_run_is_refused_before_the_first(bench, loads):
     assert "CPU cores" in bench.error("-m", "engine.data_parallel_size=1,9999", "engine.device=cpu")
     assert not loads
+
+
+@pytest.mark.slow
+def test_speculation_trades_forwards_for_positions(bench, no_plot):
+    root = bench("-m", "engine.speculative_steps=0,3", "engine.accept_threshold=1", "eval.dataset_limit=2")
+    table = [line.split() for line in bench.out.splitlines()]
+    plain, guessed = json.loads((root / "sweep.json").read_text())["points"]
+    assert guessed["nfe"] < guessed["steps"] == plain["steps"] == plain["nfe"]
+    assert guessed["positions_computed"] > plain["positions_computed"]
+    counts = [guessed[name] for name in ("steps", "nfe", "positions_computed")]
+    assert list(map(str, counts)) in [row[-3:] for row in table]
+    bench("--speculative-steps", "3", "engine.accept_threshold=1", "eval.dataset_limit=2")
+    assert "{} steps in {} forwards, which computed {} positions".format(*counts) in bench.out

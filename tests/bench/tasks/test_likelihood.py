@@ -125,3 +125,23 @@ def test_an_estimate_nears_the_bound_and_survives_preemption():
     expected = [output.result[0] for output in scores(roomy, context, longer, 4, seeds)]
     assert [output.result[0] for output in crowded] == pytest.approx(expected, abs=1e-3)
     assert tight.generate([context], SamplingParams(0, 4))[0].error is None
+
+
+@pytest.mark.parametrize(("name", "shift"), [("llada", 0), ("dream", 1)])
+@torch.inference_mode()
+def test_guidance_follows_lladas_formula(name, shift):
+    """The mean, over the number l of masks and over their places, of L / l times their guided log-probabilities."""
+    model, scale, context, continuation = load_golden(name), 1.5, some_ids(5).tolist(), some_ids(3, seed=1).tolist()
+    text, see = context + continuation, torch.full((8,), 8)
+
+    def term(masked):
+        ids = [MASK if position in masked else token for position, token in enumerate(text)]
+        prompted, unprompted = (logits_of(model, torch.tensor(each), see) for each in (ids, [MASK] * 5 + ids[5:]))
+        logprobs = (unprompted + (scale + 1) * (prompted - unprompted)).log_softmax(-1)
+        return 3 / len(masked) * sum(logprobs[position - shift, text[position]].item() for position in masked)
+
+    expected = fmean(fmean(map(term, itertools.combinations(range(5, 8), count))) for count in (1, 2, 3))
+    llm = load(name, decoding_strategy="semi_ar", cfg_scale=scale, speculative_steps=2)
+    assert scores(llm, context, [continuation])[0].result[0] == pytest.approx(expected, abs=5e-3)
+    unguided = scores(load(name, decoding_strategy="semi_ar"), context, [continuation])[0].result[0]
+    assert abs(unguided - expected) > 1

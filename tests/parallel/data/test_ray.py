@@ -57,6 +57,7 @@ def test_a_local_ray_from_start_to_its_last_replica(tmp_path):
         assert_only_loopback(dense.processes)
         assert not named(dense.processes, "dashboard.py"), "it asks the cloud's metadata servers where it is"
         dense.check_with_and_without_preemption()
+        dense.check_wider_steps()
 
         (tmp_path / "own.py").write_text(OWN_STRATEGY + UNPICKLABLE + BY_A_NEIGHBOUR)
         (tmp_path / "order.py").write_text("def first(seq):\n    return seq.first_masked")
@@ -97,6 +98,7 @@ from diffulex import SamplingParams
 from support.parallel import Golden
 moe = Golden({MOE!r}, pathlib.Path({str(tmp_path)!r}), data_parallel_size=2, tensor_parallel_size=2)
 moe.check_with_and_without_preemption()
+moe.check_wider_steps()
 print(moe.llm.generate([[1]], SamplingParams(0, 3, ignore_eos=True, decoding_strategy=OneByOne))[0].finish_reason)
 sys.stdin.read()
 """

@@ -41,6 +41,11 @@ def test_a_dense_model_gives_the_golden_tokens(dense):
     dense.check_with_and_without_preemption()
 
 
+@pytest.mark.slow
+def test_branches_hooks_hidden_keys_and_guesses(dense):
+    dense.check_wider_steps()
+
+
 def test_without_the_override_the_mask_id_is_the_wrong_one(dense):
     with pytest.raises(AssertionError):
         run_golden(dense.single(mask_token_id=None), dense.file["cases"])
