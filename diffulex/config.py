@@ -69,6 +69,12 @@ class Config:
         strategy = cls(**values)
         if lacking := self.model.lacks(strategy.needs()):
             raise _refused(label, self.model, f"with these options it needs {lacking}, which this torch module lacks")
+        block = self.model.routing_block
+        if block > 1 and (size := vars(strategy).get("block_size", block)) != block:
+            raise UsageError(
+                f"block_size must be {block}, not {size}: {self.model.name} routes by blocks of that size.",
+                field="block_size",
+            )
         return strategy
 
     def warn_if_untrained(self, name: str | type) -> None:
@@ -166,8 +172,10 @@ def _runs_on(name: str, model: ModelInfo) -> bool:
 def _refusal(strategy: type[Strategy[Any]], model: ModelInfo) -> str | None:
     if strategy.needs_self_conditioning != model.self_conditioned:
         return "a self-conditioned model and its strategy need each other"
-    if strategy.needs_shift and model.alignment != "shift":
+    if strategy.needs_shift and model.alignment != "shift" and not model.also_shifted:
         return "it needs a model that predicts the next position"
+    if model.routing_block > 1 and not strategy.whole_blocks:
+        return f"the model routes whole blocks of {model.routing_block} positions, which this strategy doesn't keep to"
     if strategy.needs_mask and model.mask_token_id is None:
         return "it needs a mask token, and the checkpoint names none (set mask_token_id)"
     return None

@@ -34,6 +34,10 @@ class ModelFacts:
     """The ids that count as an EOS."""
     max_positions: int
     """The longest sequence that the checkpoint allows."""
+    also_shifted: bool = False
+    """Its masks are read in place, but under causal attention its rows predict the next position."""
+    routing_block: int = 1
+    """Blocks of this many positions, counted from 0, choose their experts together. A forward holds whole ones."""
     stop_texts: tuple[str, ...] = ()
     """Strings that end a text as a request's `stop` does."""
     offers: frozenset[Need] | None = None

@@ -40,6 +40,8 @@ class Wants:
     """One token for each predicted position, to be scored on the raw logits."""
     embedding: bool = False
     """Fill `Prediction.embedding`."""
+    filters: bool = True
+    """Apply the request's top-k and top-p. Turn it off where a hook has done that."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,15 @@ class Forward:
     """Changes the logits of this forward and its branches."""
     adapter: bool = True
     """False runs this span without the request's adapter, if it has one. A branch says so for itself."""
+    alignment: Literal["shift", "no_shift"] | None = None
+    """Whether row p - 1 or row p predicts position p. By default the model's, or "shift" under `needs_shift`."""
+    predict_as: abc.Sequence[int] | None = None
+    """Where tokens are fed out of order: for each entry of `predict`, the position that the prediction lists it at."""
+
+    @property
+    def listed(self) -> abc.Sequence[int]:
+        """The positions that its prediction holds."""
+        return self.predict if self.predict_as is None else self.predict_as
 
 
 class Drawn(NamedTuple):
@@ -168,7 +179,9 @@ class Strategy(Checked, ABC, Generic[State]):
     needs_mask: ClassVar[bool] = True
     """Refuse a model that has no mask token."""
     needs_shift: ClassVar[bool] = False
-    """Refuse a model whose rows don't predict the next position."""
+    """Refuse a model whose rows don't predict the next position. One that has both alignments is read shifted."""
+    whole_blocks: ClassVar[bool] = True
+    """Its spans can be whole blocks, counted from position 0. If not, refuse a model that has a `routing_block`."""
     needs_self_conditioning: ClassVar[bool] = False
     """Run on self-conditioned models, and only on those."""
     fills_holes: ClassVar[bool] = False

@@ -14,6 +14,8 @@ from .templates import Block, MultiBlock
 class BD3LM(MultiBlock):
     """The grid is anchored at the prompt's end, and the last block stops at the limit."""
 
+    whole_blocks = False
+
     steps_per_block: int | None = option(
         None, "Most steps for a block. By default its size.", low=1, high=MAX_BLOCK_SIZE
     )

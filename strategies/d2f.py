@@ -12,6 +12,8 @@ from .templates import Window
 class D2F(Window):
     """The prompt is one block that sees all of itself, and the grid starts where it ends."""
 
+    whole_blocks = False
+
     score: Score = option("confidence", "What ranks the positions that a step must write.")
 
     def origin(self, seq: Sequence) -> int:

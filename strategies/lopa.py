@@ -26,6 +26,8 @@ class Rounds:
 class LoPA(Strategy[Rounds]):
     """The plan is the text as it stands. Each branch is that text with one lookahead token written."""
 
+    whole_blocks = False
+
     block_size: int = option(32, "Positions in a block.", low=1, high=1024)
     buffer_size: int = option(8, "Most blocks that are active or waiting to be stored.", low=1)
     add_block_threshold: float = option(0.1, "Open a block once this share of the last one is filled.", low=0, high=1)

@@ -17,7 +17,7 @@ from diffulex.kernels import Format, Linear, Matrix, Ops, select_ops
 from diffulex.kernels.cpu import COps
 from diffulex.kernels.cpu.panels import Panels, use_huge_pages
 from diffulex.kernels.matrix import frozen
-from diffulex.models.moe import GroupedRouter, MixtureOfExperts, SoftmaxRouter
+from diffulex.models.moe import MixtureOfExperts, SigmoidRouter, SoftmaxRouter
 
 from .clock import seconds_of
 
@@ -47,7 +47,7 @@ def counting_products() -> Iterator[Counter[Product]]:
     def note(module: nn.Module, args: Any, output: Any) -> None:
         if isinstance(module, Linear) and len(output):
             products[_product(len(output), module.weight)] += 1
-        elif isinstance(module, SoftmaxRouter | GroupedRouter):
+        elif isinstance(module, SoftmaxRouter | SigmoidRouter):
             routed.append(output[0])
         elif isinstance(module, MixtureOfExperts):
             for rows in routed.pop().unique(return_counts=True)[1].tolist():

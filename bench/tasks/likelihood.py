@@ -20,6 +20,8 @@ Masked = tuple[int, ...]
 def likelihood_params(config: Config, continuation: list[int], draws: int, seed: int) -> SamplingParams:
     """A request whose `result` is (log-likelihood, is_greedy), under the attention of the engine's strategy."""
     layout = config.strategy()
+    if layout.needs_shift and config.model.also_shifted:  # it keeps its text under causal attention
+        layout = Autoregressive()
     if not isinstance(layout, Autoregressive | Canvas | MultiBlock):
         own, default = type(layout).__name__, config.model.default_strategy
         layout = config.strategy(default)
@@ -33,9 +35,8 @@ def likelihood_params(config: Config, continuation: list[int], draws: int, seed:
         options |= {"draws": draws, "blocks": layout if isinstance(layout, MultiBlock) else None}
         options["cfg_scale"] = getattr(layout, "cfg_scale", 0.0) if isinstance(layout, Canvas) else 0.0
     else:
-        raise UsageError(
-            f"{config.model.name} has no mask token, so it gives no log-likelihood. Use a generation task."
-        )
+        lacks = "mask token" if config.model.mask_token_id is None else "strategy that is built on a template"
+        raise UsageError(f"{config.model.name} has no {lacks}, so it gives no log-likelihood. Use a generation task.")
     return SamplingParams(0, len(continuation), seed=seed, decoding_strategy=scorer, decoding_options=options)
 
 

@@ -56,6 +56,10 @@ class Witness(Strategy[Watched]):
     def patience(self) -> int:  # type: ignore[override]
         return self.inner.patience
 
+    @property
+    def needs_shift(self) -> bool:  # type: ignore[override]
+        return self.inner.needs_shift
+
     def extent(self, seq: Sequence) -> int:
         return self.inner.extent(seq)
 

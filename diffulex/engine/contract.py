@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from diffulex.engine.intake import Job
+from diffulex.engine.span import shift_of
 from diffulex.errors import StrategyError
 from diffulex.facts import ModelFacts, Need
 from diffulex.sequence import Sequence
@@ -83,8 +84,17 @@ def _checked_span(forward: Forward, seq: Sequence, extent: int, computed: int, f
     if forward.tokens is not None:
         _within("tokens", ids, 0, seq.model.vocab_size)
     _within("see", see[:1] if one_bound else {*see}, 1, max(end, computed) + 1)
+    if forward.alignment not in (None, "shift", "no_shift"):
+        raise StrategyError(f"It has the unknown alignment {forward.alignment!r}.")
+    shift = shift_of(forward, shift)
     # A gap at the very start has no row before it, and is read from its own.
     _within("predict", _listed("predict", forward.predict), min(shift, seq.prompt_len), end + shift)
+    if forward.predict_as is not None:
+        _within("predict_as", _listed("predict_as", forward.predict_as), 0, extent + 1)
+        if not len({*forward.predict_as}) == len(forward.predict_as) == len(forward.predict):
+            raise StrategyError(f"Its `predict_as` must list {len(forward.predict)} different positions.")
+    if seq.model.routing_block > 1:
+        _check_whole_blocks(forward, see, seq.model.routing_block)
     if forward.final > final:
         if start > final or forward.final > end:
             raise StrategyError(f"It calls {final}..{forward.final} final, but computes only {start}..{end}.")
@@ -101,6 +111,16 @@ def _checked_span(forward: Forward, seq: Sequence, extent: int, computed: int, f
         _check_unusual(forward, see, changeable)
     _check_wants(forward.wants, len(forward.predict), seq)
     return ids, see
+
+
+def _check_whole_blocks(forward: Forward, see: "array[int]", block: int) -> None:
+    """The router takes each run of rows for a block. Splits and cache keys go by `see`, which must so cover it too."""
+    start, end, why = forward.start, forward.end, f"The model routes whole blocks of {block} positions, counted from 0"
+    if start % block or end % block or forward.rows is not None:
+        raise StrategyError(f"{why}, but its span {start}..{end} {'has `rows`' if forward.rows else 'cuts one'}.")
+    for first in range(start, end, block):
+        if min(see[first - start : first - start + block]) < first + block:
+            raise StrategyError(f"{why}, but the block at {first} doesn't see all of itself.")
 
 
 def _check_embeds(embeds: Embeds, changeable: range, seq: Sequence) -> None:

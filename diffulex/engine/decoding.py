@@ -80,26 +80,26 @@ class Decoding:
 
     def step(self, path: tuple[Span, ...] = ()) -> Step:
         """All that is left of the plan."""
-        forward, shift = self.plan(), self._shift
-        own = Span.of(forward, self.inputs, max(self._cursor, self.final), shift, path[-1] if path else None)
+        forward, shift, block = self.plan(), self._shift, self.seq.model.routing_block
+        own = Span.of(forward, self.inputs, max(self._cursor, self.final), shift, block, path[-1] if path else None)
         spans = [own]
         for branch, inputs in zip(forward.branches, self._branches, strict=True):
-            spans.append(Span.of(branch, inputs, branch.start, shift, own))
+            spans.append(Span.of(branch, inputs, branch.start, shift, block, own))
         return Step(self, spans, path)
 
     def first_part(self, budget: int) -> Step | None:
         """The longest start of the plan within the budget that no later row is needed for, or else the shortest."""
         forward, first = self.plan(), max(self._cursor, self.final)
-        end, reach = None, 0
+        end, reach, again = None, 0, first % self.seq.model.routing_block
         for cut in range(first + 1, min([*forward.predict, forward.end - 1]) + 1):
-            if end is not None and cut - first > budget:
+            if end is not None and again + cut - first > budget:
                 break
             reach = max(reach, self.inputs.see[cut - 1])
             if reach <= cut:
                 end = cut
         if end is None or not (rows := rows_from(forward, first, end)):
             return None
-        return Step(self, [Span(forward, self.inputs, rows, rows)])
+        return Step(self, [Span(forward, self.inputs, rows, range(first - again, end) if again else rows)])
 
     def seed(self) -> int:
         """Of the next step's draws. It is taken from the request's generator once, whatever happens to the plan."""
@@ -118,7 +118,7 @@ class Decoding:
         if params.trace and wants.top_k < 2:
             wants = dataclasses.replace(wants, top_k=2)
         seed = self.seed() if temperature else 0
-        return Draw(span.predict, wants, temperature, params.top_p, params.top_k, seed, self.seq.mask_id, listed)
+        return Draw(span.forward.listed, wants, temperature, params.top_p, params.top_k, seed, self.seq.mask_id, listed)
 
     def ran(self, end: int) -> None:
         """The plan's own rows have run up to here."""

@@ -73,7 +73,8 @@ class Engine:
 
     def add(self, job: Job) -> Output:
         job.seq.embed = self._embed
-        request = Request(job, self._decode, self.config.options.page_size, self.sampler.shift, self._slots(job))
+        shift = 1 if job.strategy.needs_shift else self.sampler.shift
+        request = Request(job, self._decode, self.config.options.page_size, shift, self._slots(job))
         self.requests[job.id] = request
         self.scheduler.add(request)
         return request.output
@@ -140,7 +141,7 @@ class Engine:
     def _run(self, pieces: list[Piece]) -> None:
         steps = {step: piece.request for piece in pieces for step in (piece.step, *piece.guesses)}
         spans = {span: request.pages for step, request in steps.items() for span in step.spans}
-        batch = flatten(spans, self.config.options.page_size, self.num_pages, self.sampler.shift, self.runner)
+        batch = flatten(spans, self.config.options.page_size, self.num_pages, self.runner)
         hidden = self.runner.forward(batch)
         self._totals.steps += 1
         predict(self.sampler, self.runner, hidden, list(steps))

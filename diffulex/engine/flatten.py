@@ -11,7 +11,7 @@ from diffulex.kernels.batch import Batch, Indices
 from diffulex.models.adapters import OWN
 
 
-def flatten(spans: dict[Span, "array[int]"], page_size: int, scratch_page: int, shift: int, runner: Runner) -> Batch:
+def flatten(spans: dict[Span, "array[int]"], page_size: int, scratch_page: int, runner: Runner) -> Batch:
     """Each span comes with its request's pages, and after its parent."""
     ids, see, places = array("q"), array("q"), array("q")
     predicted, unstored, sizes = list[int](), list[int](), list[tuple[int, int, int, int, int]]()
@@ -23,13 +23,13 @@ def flatten(spans: dict[Span, "array[int]"], page_size: int, scratch_page: int, 
             see += inputs.see[rows.start : rows.stop]
             unstored += range(first, len(ids) - len(span.stored))
             predicted += span.predict
-            offset = first - rows.start - shift
+            offset = first - rows.start - span.shift
         else:
             ids.extend(inputs.ids[row] for row in rows)
             see.extend(inputs.see[row] for row in rows)
             index = {row: first + count for count, row in enumerate(rows)}
             unstored += [index[row] for row in index.keys() - span.stored]
-            predicted += [index[max(0, position - shift)] for position in span.predict]
+            predicted += [index[max(0, position - span.shift)] for position in span.predict]
             offset = 0
         places.extend(rows)
         tables += pages

@@ -68,7 +68,7 @@ def _predict_hooked(sampler: Sampler, runner: Runner, logits: Tensor, steps: lis
     for step, spans in drawn:
         first, width = cast(Prediction, step.prediction), results[step][1].shape[1]
         for span, prediction in zip(spans, [first, *first.branches], strict=True) if width else ():
-            prediction.values = {position: [next(numbers) for _ in range(width)] for position in span.predict}
+            prediction.values = {position: [next(numbers) for _ in range(width)] for position in span.forward.listed}
 
 
 def _call_hook(step: Step, logits: Tensor) -> tuple[Tensor, Tensor]:

@@ -57,6 +57,11 @@ class Inputs:
                     del self.unusual[row]
 
 
+def shift_of(forward: Forward, default: int) -> int:
+    """Position p is predicted by row p minus this."""
+    return default if forward.alignment is None else int(forward.alignment == "shift")
+
+
 def rows_from(forward: Forward, first: int, end: int | None = None) -> Sequence[int]:
     """The positions in this range that the forward computes."""
     within = range(first, forward.end if end is None else end)
@@ -74,24 +79,28 @@ class Span:
     rows: Sequence[int]
     """The positions that run. Those that aren't stored have their K/V already, but a prediction needs them.
 
-    That is how a shifted model reads the row before its span, be it in a stored block or in a prefix-cache hit.
+    That is how a shifted model reads the row before its span, be it in a stored block or in a prefix-cache hit. It is
+    also how a model that routes by block gets all of a block in which a hit ends.
     """
     predict: Sequence[int] = ()
     parent: "Span | None" = None
     """For a branch or a guess: whose K/V it sees around its own."""
+    shift: int = 0
     slots: Indices = field(default_factory=lambda: _NO_SLOTS)
     """With a parent: the private slots of `stored`."""
 
     @classmethod
-    def of(cls, forward: Forward, inputs: Inputs, first: int, shift: int, parent: "Span | None" = None) -> "Span":
+    def of(
+        cls, forward: Forward, inputs: Inputs, first: int, shift: int, block: int, parent: "Span | None" = None
+    ) -> "Span":
         """All that is left of the forward, if the positions below `first` are not to be stored."""
-        stored, predict = rows_from(forward, first), forward.predict
+        stored, predict, shift = rows_from(forward, first), forward.predict, shift_of(forward, shift)
         if forward.rows is None:
             lowest = max(0, min(predict) - shift) if predict else forward.end - 1
-            rows: Sequence[int] = range(min(first, lowest), forward.end)
+            rows: Sequence[int] = range(min(first, lowest) // block * block, forward.end)
         else:
             rows = sorted({*stored, *(max(0, position - shift) for position in predict)}) or forward.rows[-1:]
-        return cls(forward, inputs, stored, rows, predict, parent)
+        return cls(forward, inputs, stored, rows, predict, parent, shift)
 
     def covers(self, other: "Span") -> bool:
         """Whether it overwrites all that the other stored."""

@@ -60,7 +60,7 @@ def matching(decoding: Decoding, path: Sequence[Span], candidates: Sequence[Step
 def _successor(parent: Step, last: Prediction, taken: frozenset[int]) -> tuple[Step, frozenset[int]] | None:
     """The step after `parent` if the model thought as it last did, except of `taken`, and the positions written."""
     forward = parent.decoding.plan()
-    if forward.wants.embedding or not last.token.keys() >= set(forward.predict):
+    if forward.wants.embedding or not last.token.keys() >= set(forward.listed):
         return None
     try:
         decoding = parent.decoding.fork()
@@ -83,7 +83,7 @@ def _stale(last: Prediction, forward: Forward, taken: frozenset[int]) -> Guessed
     stale = Guessed()
     for name in _BY_POSITION:
         if known := getattr(last, name):
-            column = {position: known[position] for position in forward.predict if position in known}
+            column = {position: known[position] for position in forward.listed if position in known}
             setattr(
                 stale, name, column | dict.fromkeys(taken & column.keys() if name in _WORST else (), _WORST.get(name))
             )

@@ -89,7 +89,7 @@ def _info(
     if adapter:
         _check_base(adapter, location, config)
         architecture = adapted_architecture(architecture, adapter, new_tokenizer=tokenizer_location != location)
-    strategies = _trained_strategies(family, adapter)
+    strategies = (*(s for key, s in family.keyed_strategies if key in config), *_trained_strategies(family, adapter))
 
     self_conditioned = architecture.sandwich is not None
     if not self_conditioned:
@@ -105,6 +105,8 @@ def _info(
         name=model,
         family=family.name,
         alignment=family.alignment,
+        also_shifted=family.also_shifted,
+        routing_block=architecture.routing_block(),
         self_conditioned=self_conditioned,
         hidden_size=architecture.hidden_size,
         vocab_size=architecture.vocab_size,

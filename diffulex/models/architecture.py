@@ -1,5 +1,6 @@
 """The network that a checkpoint describes, as plain data. Families write it, and the decoder is built from it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -64,6 +65,18 @@ class GroupedRouting:
     """Multiplies the normalised weights."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class BlockRouting:
+    """Scores as in `GroupedRouting`. Experts come from the `capacity` best of the token's block of positions."""
+
+    block_size: int
+    """Positions in a block. Blocks count from position 0."""
+    capacity: int
+    """Experts that a block may use."""
+    scale: float
+    """Multiplies the normalised weights."""
+
+
 @dataclass(frozen=True)
 class ScaledRouting:
     """Normalised softmax routing on a normed input, with a learned scale for each expert."""
@@ -79,7 +92,7 @@ class ExpertsSpec:
     """How many each token passes through."""
     width: int
     """Of one expert."""
-    routing: SoftmaxRouting | GroupedRouting | ScaledRouting
+    routing: SoftmaxRouting | GroupedRouting | BlockRouting | ScaledRouting
     """How they are chosen and weighted."""
     shared_width: int = 0
     """Width of an MLP that every token passes through, if any."""
@@ -91,6 +104,8 @@ class ExpertsSpec:
             if self.count % groups or self.count < 2 * groups or kept > groups:
                 raise UsageError(f"The config keeps {kept} of {groups} groups, which {self.count} experts can't form.")
             reachable = self.count // groups * kept
+        if isinstance(self.routing, BlockRouting):
+            reachable = min(reachable, self.routing.capacity)
         if self.per_token > reachable:
             raise UsageError(f"The config gives each token {self.per_token} experts, out of only {reachable}.")
 
@@ -118,7 +133,7 @@ class TensorNames:
     head: str = "lm_head"
     """The output projection."""
     layers: str = "model.layers"
-    """The names from here to `experts` lie below `<layers>.<index>`."""
+    """The names from here to `fused_experts` lie below `<layers>.<index>`."""
     attention_norm: str = "input_layernorm"
     """The norm before attention."""
     qkv: str | tuple[str, str, str] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
@@ -139,6 +154,8 @@ class TensorNames:
     """The MLP beside the experts."""
     experts: str = "mlp.experts"
     """The experts, one by one or stacked."""
+    fused_experts: tuple[str, str] | None = None
+    """Two tensors that some copies have in place of `experts`: all gate and up projections, and all down ones."""
     ignored: tuple[str, ...] = ("*.rotary_emb.inv_freq",)
     """Glob patterns of tensors that play no part in generating text."""
 
@@ -199,6 +216,11 @@ class Architecture:
             if experts is not None:
                 rows += experts.count * (3 * experts.width + 1) + 3 * experts.shared_width
         return (rows + (3 * self.sandwich.conditioning_width if self.sandwich else 0)) * self.hidden_size
+
+    def routing_block(self) -> int:
+        """How many positions choose their experts together."""
+        routings = (layer.experts.routing for layer in self.layers if layer.experts)
+        return math.lcm(*(routing.block_size for routing in routings if isinstance(routing, BlockRouting)))
 
     def tensor_parallel_sizes(self) -> tuple[int, ...]:
         """The numbers of ranks that can share this network, in rising order."""

@@ -32,6 +32,7 @@ class Pass:
     is_soft: Tensor | None
     rows: Tensor | None = None
     """In the last layer, the only rows whose output anything reads."""
+    query_gain: Tensor | None = None
 
     def keep(self, per_row: Tensor) -> Tensor:
         return per_row if self.rows is None else per_row[self.rows]
@@ -104,6 +105,8 @@ class SelfAttention(nn.Module):
 
     def forward(self, x: Tensor, step: Pass) -> Tensor:
         queries = step.attention.write(self.index, self.qkv_proj(x), step.rotation, self.head_norms())
+        if step.query_gain is not None:
+            queries.mul_(step.query_gain)
         mixed = step.attention.read(self.index, queries, wanted_only=step.rows is not None)
         return self.shard.sum(self.o_proj(mixed))
 

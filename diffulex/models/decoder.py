@@ -14,6 +14,7 @@ from diffulex.models.architecture import Architecture
 from diffulex.models.blocks import AddNorm, Build, Pass
 from diffulex.models.fusion import Fusion
 from diffulex.models.layers import Layer, SandwichLayer, SelfConditioning
+from diffulex.models.rope import Rope
 from diffulex.models.weights import Submatrix, Weights
 
 
@@ -79,7 +80,10 @@ class Decoder(nn.Module):
 
         # Past the last layer's attention, only the wanted rows go on.
         self._every_row, self._wanted_rows = Switch(), Switch()
-        late = {self.head, *layers[-1].modules()} - {layers[-1].attention.qkv_proj}
+        last = layers[-1]
+        late = {self.head, *last.modules()} - {last.attention.qkv_proj}
+        if isinstance(last, Layer) and last.routes_by_block:  # there the rows are dropped after the router
+            late -= {last.attention.o_proj, *last.mlp.get_submodule("router").modules()}
         for module in self.modules():
             if isinstance(module, LoRALinear):
                 module.switch = self._wanted_rows if module in late else self._every_row
@@ -87,7 +91,7 @@ class Decoder(nn.Module):
         self.attention_shapes: tuple[AttentionShape, ...] = tuple(layer.attention.shape for layer in layers)
         ropes = list(dict.fromkeys(layer.attention.rope for layer in architecture.layers))
         self._ropes = [
-            (torch.tensor(rope.frequencies, dtype=torch.float32, device=weights.device), rope.gain) for rope in ropes
+            (torch.tensor(rope.frequencies, dtype=torch.float32, device=weights.device), rope) for rope in ropes
         ]
         self._rope_of_layer = [ropes.index(layer.attention.rope) for layer in architecture.layers]
 
@@ -100,14 +104,16 @@ class Decoder(nn.Module):
             return self._hidden(batch, attention)
 
     def _hidden(self, batch: Batch, attention: Attention) -> Tensor:
-        rotations = [self.ops.rotation(batch.positions, frequencies, gain) for frequencies, gain in self._ropes]
+        rotations = [self.ops.rotation(batch.positions, frequencies, rope.gain) for frequencies, rope in self._ropes]
+        gains = [self._query_gain(rope, batch.positions) for _, rope in self._ropes]
         by_layer = [rotations[rope] for rope in self._rope_of_layer]
         x, residual = self._inputs(batch), None
-        if fused := self._fusion.of(self.layers):
+        if fused := self._fusion.of(self.layers) if all(gain is None for gain in gains) else []:
             x, residual = attention.layers(x, fused, by_layer)
         for index in range(len(fused), len(by_layer)):
             rows = batch.rows if index == len(by_layer) - 1 else None
-            x, residual = self.layers[index](x, residual, Pass(attention, by_layer[index], batch.is_soft, rows))
+            step = Pass(attention, by_layer[index], batch.is_soft, rows, gains[self._rope_of_layer[index]])
+            x, residual = self.layers[index](x, residual, step)
         return self.norm(x, residual)[0]
 
     def logits(self, hidden: Tensor, adapters: Tensor | None = None) -> Tensor:
@@ -133,6 +139,13 @@ class Decoder(nn.Module):
             yield
         finally:
             switch.set(None)
+
+    def _query_gain(self, rope: Rope, positions: Tensor) -> Tensor | None:
+        growth = rope.query_growth
+        # Fused layers can't scale their queries, so it pays to look whether they need to.
+        if growth is None or (self.ops.fuses and bool((positions < growth.period).all())):
+            return None
+        return growth.gain(positions)
 
     def _inputs(self, batch: Batch) -> Tensor:
         embedded = self.embedding(batch.ids)

@@ -29,8 +29,12 @@ class Family:
     only sometimes. Any other key that it doesn't read is reported."""
     alignment: Literal["shift", "no_shift"]
     """Position p is predicted by row p - 1, or by row p."""
+    also_shifted: bool = False
+    """Its masks are read in place, but under causal attention its rows predict the next position."""
     strategies: tuple[str, ...]
     """The built-in strategies that it was trained for. The first is the default."""
+    keyed_strategies: tuple[tuple[str, str], ...] = ()
+    """Pairs of a key and a strategy. If config.json has the key, the strategy comes before the others."""
     adapter_strategies: tuple[str, ...] = ()
     """Strategies that it learns from an adapter. One that an adapter's name mentions becomes the default."""
     block_size: int | None = None

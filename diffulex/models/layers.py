@@ -4,10 +4,12 @@ Both take and give a pair (x, residual) whose sum is the residual stream, so tha
 A residual of None counts as zero.
 """
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 
-from diffulex.models.architecture import SandwichSpec
+from diffulex.models.architecture import BlockRouting, SandwichSpec
 from diffulex.models.blocks import MLP, AddNorm, Build, Pass, RMSNorm, SelfAttention
 from diffulex.models.moe import MixtureOfExperts
 
@@ -20,6 +22,7 @@ class Layer(nn.Module):
         spec, names = build.architecture.layers[index], build.architecture.names
         prefix = f"{names.layers}.{index}"
         self.shard = build.weights.shard
+        self.routes_by_block = spec.experts is not None and isinstance(spec.experts.routing, BlockRouting)
         self.attention_norm = AddNorm(build, f"{prefix}.{names.attention_norm}")
         self.attention = SelfAttention(build, index)
         self.mlp_norm = AddNorm(build, f"{prefix}.{names.mlp_norm}")
@@ -31,6 +34,9 @@ class Layer(nn.Module):
 
     def forward(self, x: Tensor, residual: Tensor | None, step: Pass) -> tuple[Tensor, Tensor | None]:
         x, stream = self.attention_norm(x, residual)
+        if self.routes_by_block and step.rows is not None:  # the rows that are dropped still have a say in the routing
+            x, stream = self.mlp_norm(self.attention(x, replace(step, rows=None)), stream)
+            return self.shard.sum(self.mlp(x, rows=step.rows)), step.keep(stream)
         x, stream = self.mlp_norm(self.attention(x, step), step.keep(stream))
         return self.shard.sum(self.mlp(x)), stream
 

@@ -12,12 +12,25 @@ from diffulex.models.config_file import ConfigFile
 
 
 @dataclass(frozen=True)
+class QueryGrowth:
+    """Far from the start, queries are scaled up, which keeps attention sharp over many keys."""
+
+    beta: float
+    period: int
+
+    def gain(self, positions: Tensor) -> Tensor:
+        """[T, 1, 1] float32"""
+        return 1 + self.beta * (positions[:, None, None] // self.period).float().log1p()
+
+
+@dataclass(frozen=True)
 class Rope:
     """With n frequencies, channel j of a head rotates with channel j + n. Channels from 2n on pass through."""
 
     frequencies: tuple[float, ...] = field(repr=False)
     gain: float = 1.0
     """Multiplies cosine and sine."""
+    query_growth: QueryGrowth | None = None
 
 
 def read_rope(config: ConfigFile, head_dim: int, *, share: float = 1.0) -> Rope:

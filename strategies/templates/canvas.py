@@ -16,6 +16,7 @@ class Canvas(Blockwise):
     """
 
     fills_holes = True
+    whole_blocks = False
 
     def block_end(self, seq: Sequence, start: int) -> int:
         return seq.limit

@@ -21,6 +21,7 @@ from diffulex.strategies.wino import WINO
 def test_every_built_in_strategy_passes(name):
     options = {
         "fast_dllm_v2": {"sub_block_size": 4, "use_block_cache": True},
+        "indel": {"delete_token_id": 3, "split_token_id": 7, "max_post_edit_steps": 2, "steps_per_block": 4},
         **dict.fromkeys(("lopa", "wino", "dpad", "adablock"), {"block_size": 3}),  # noqa: RUF024
     }.get(name, {})
     assert any("preempted at every step" in trial for trial in check_strategy(name, **options))

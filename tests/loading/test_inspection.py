@@ -22,6 +22,15 @@ pytestmark = pytest.mark.filterwarnings("error::diffulex.errors.DiffulexWarning"
         ("llada", "llada", "no_shift", "fast_dllm_v1", {}),
         ("dream", "dream", "shift", "fast_dllm_v1", {}),
         ("llada2", "llada2", "no_shift", "block", {"block_size": 32, "confidence_from": "filtered"}),
+        ("a2d-qwen2", "a2d_qwen2", "no_shift", "bd3lm", {"block_size": 32}),
+        ("a2d-llama", "a2d_llama", "no_shift", "bd3lm", {"block_size": 32}),
+        ("wedlm", "wedlm", "no_shift", "wedlm", {}),
+        ("wedlm-qwen2", "wedlm", "no_shift", "wedlm", {}),
+        ("nemotron-diffusion", "nemotron_diffusion", "no_shift", "self_speculation", {"block_size": 8}),
+        (
+            *("llada22", "llada2", "no_shift", "indel"),
+            {"block_size": 8, "confidence_from": "filtered", "delete_token_id": 314, "split_token_id": 315},
+        ),
     ],
 )
 def test_families_are_detected_without_weights(tmp_path, checkpoint, family, alignment, strategy, defaults):
@@ -69,7 +78,7 @@ def test_dtype(tmp_path, keys, dtype):
 @pytest.mark.parametrize(
     ("checkpoint", "changes", "message"),
     [
-        ("llada", {"architectures": ["LLaDAMoEModelLM"]}, "'LLaDAMoEModelLM' is not supported.*set model_name"),
+        ("llada", {"architectures": ["LLaDAVModel"]}, "'LLaDAVModel' is not supported.*set model_name"),
         ("llada", {"alibi": True}, "alibi is true, but only false"),
         ("llada", {"block_type": "sequential"}, "block_type"),
         ("llada", {"scale_logits": True}, "scale_logits"),
@@ -83,7 +92,12 @@ def test_dtype(tmp_path, keys, dtype):
         ("sdar", {"rope_scaling": {"factor": 2}}, "rope_type is missing"),
         ("sdar", {"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "differ by layer"),
         ("sdar", {"quantization_config": {"quant_method": "fp8"}}, "quantized"),
-        ("llada2", {"expert_capacity": 6}, "expert_capacity is 6, which changes what the model computes"),
+        ("sdar-moe", {"expert_capacity": 6}, "expert_capacity is 6, which changes what the model computes"),
+        ("llada2", {"expert_capacity": 6}, "block_size is missing"),
+        ("llada22", {"expert_capacity": 3}, "4 experts, out of only 3"),
+        ("llada-moe", {"clip_qkv": 8}, "clip_qkv is 8"),
+        ("llada-moe", {"moe_router_enable_expert_bias": True}, "moe_router_enable_expert_bias is true"),
+        ("llada-moe", {"moe_layer_freq": [1]}, "an entry for each of 2 layers"),
         ("sdar", {"final_logit_softcapping": 30.0}, "final_logit_softcapping is 30.0"),
         ("dream", {"attn_logit_softcapping": 50}, "attn_logit_softcapping is 50"),
         ("llada", {"clip_qkv": 8}, "clip_qkv is 8"),

@@ -8,7 +8,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*not trained for")
 
 
 def test_all_cases_are_here():
-    assert sum(len(decode_file(name)["cases"]) for name in DECODE_FILES) == 306
+    assert sum(len(decode_file(name)["cases"]) for name in DECODE_FILES) == 402
 
 
 @pytest.mark.parametrize("name", DECODE_FILES)

@@ -60,7 +60,8 @@ def assert_golden(output, case):
         cut = (sorted((write for write in step if write[0] < len(case["output_ids"])), key=str) for step in steps)
         return [step for step in cut if step]
 
-    assert visible(steps.values()) == visible(case["steps"]), case["id"]
+    expected = [[[offset, None if token == MASK else token] for offset, token in step] for step in case["steps"]]
+    assert visible(steps.values()) == visible(expected), case["id"]
     assert output.nfe <= case["forwards"], case["id"]
 
 

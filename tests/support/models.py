@@ -77,10 +77,10 @@ def assert_golden(model, name, atol=2e-3):
     assert cases
     for case in sorted(cases):
         visible = tensors[f"{case}.visible"].bool()
-        see = visible.sum(-1)
-        assert torch.equal(visible, torch.arange(len(see)) < see[:, None])
-        logits = logits_of(model, tensors[f"{case}.input_ids"].long(), see)
-        torch.testing.assert_close(logits.float(), tensors[f"{case}.logits"], atol=atol, rtol=0)
+        see, order = visible.sum(-1).sort(stable=True)  # in this order each row sees a prefix of the others
+        assert torch.equal(visible[order][:, order], torch.arange(len(see)) < see[:, None])
+        logits = logits_of(model, tensors[f"{case}.input_ids"].long()[order], see, positions=order)
+        torch.testing.assert_close(logits.float(), tensors[f"{case}.logits"][order], atol=atol, rtol=0)
 
 
 def copy_of(folder, tmp_path):

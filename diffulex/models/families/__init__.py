@@ -7,21 +7,26 @@ from types import MappingProxyType
 from diffulex import registry
 from diffulex.errors import UsageError, unknown
 from diffulex.models.config_file import ConfigFile
-from diffulex.models.families.a2d import A2D
+from diffulex.models.families.a2d import A2D, A2D_LLAMA, A2D_QWEN2
 from diffulex.models.families.diffusion_gemma import DIFFUSION_GEMMA
 from diffulex.models.families.dream import DIFFUCODER, DREAM, DREAM_REASONER
 from diffulex.models.families.fast_dllm_v2 import FAST_DLLM_V2
 from diffulex.models.families.llada import LLADA
 from diffulex.models.families.llada2 import LLADA2
+from diffulex.models.families.llada_moe import LLADA_MOE
 from diffulex.models.families.llama import LLAMA
 from diffulex.models.families.masked_lm import MASKED_LM, MODERNBERT, is_masked_lm
+from diffulex.models.families.nemotron import NEMOTRON_DIFFUSION
 from diffulex.models.families.qwen import QWEN2, QWEN3
 from diffulex.models.families.sdar import SDAR, SDAR_MOE
 from diffulex.models.families.stable_diffcoder import STABLE_DIFFCODER
+from diffulex.models.families.wedlm import WEDLM
 from diffulex.models.family import Family
 
 _ALL = (
     A2D,
+    A2D_LLAMA,
+    A2D_QWEN2,
     DIFFUCODER,
     DIFFUSION_GEMMA,
     DREAM,
@@ -29,14 +34,17 @@ _ALL = (
     FAST_DLLM_V2,
     LLADA,
     LLADA2,
+    LLADA_MOE,
     LLAMA,
     MASKED_LM,
     MODERNBERT,
+    NEMOTRON_DIFFUSION,
     QWEN2,
     QWEN3,
     SDAR,
     SDAR_MOE,
     STABLE_DIFFCODER,
+    WEDLM,
 )
 FAMILIES = MappingProxyType({family.name: family for family in _ALL})
 _WRAPPER = re.compile(r"OptimizedModule$|PeftModel|LoraModel$|\w*DataParallel$|DeepSpeedEngine$|CheckpointWrapper$")

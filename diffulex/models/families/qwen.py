@@ -30,7 +30,7 @@ def sliding_layers(config: ConfigFile, default: list[bool]) -> list[bool]:
     return [kind == "sliding_attention" for kind in types] or default
 
 
-def _with_windows(architecture: Architecture, config: ConfigFile) -> Architecture:
+def with_windows(architecture: Architecture, config: ConfigFile) -> Architecture:
     if not config.flag("use_sliding_window") or "sliding_window" not in config:
         return architecture
     first, window = config.whole("max_window_layers", 28, low=0), config.whole("sliding_window")
@@ -46,7 +46,7 @@ QWEN2 = Family(
     name="qwen2",
     architectures=("Qwen2ForCausalLM",),
     model_types=("qwen2",),
-    architecture=lambda config: _with_windows(qwen2(config), config),
+    architecture=lambda config: with_windows(qwen2(config), config),
     inert_keys=QWEN_KEYS,
     alignment="shift",
     strategies=("autoregressive",),
@@ -57,7 +57,7 @@ QWEN3 = Family(
     name="qwen3",
     architectures=("Qwen3ForCausalLM",),
     model_types=("qwen3",),
-    architecture=lambda config: _with_windows(qwen3(config), config),
+    architecture=lambda config: with_windows(qwen3(config), config),
     inert_keys=QWEN_KEYS,
     alignment="shift",
     strategies=("autoregressive",),
