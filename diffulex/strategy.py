@@ -40,8 +40,6 @@ class Wants:
     """One token for each predicted position, to be scored on the raw logits."""
     embedding: bool = False
     """Fill `Prediction.embedding`."""
-    filters: bool = True
-    """Apply the request's top-k and top-p. Turn it off where a hook has done that."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +69,8 @@ class Hook:
     """A function or a method, and not a lambda: speculation compares it with the next step's."""
     arguments: tuple[Any, ...] = ()
     """Plain data."""
+    filters: bool = False
+    """It applies the request's top-k and top-p in its own way, so the sampler doesn't."""
 
 
 @dataclass(frozen=True)

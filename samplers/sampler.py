@@ -69,7 +69,7 @@ class BatchSampler:
     def _settings(self, draw: Draw) -> Settings:
         wants, num_tokens = draw.wants, self._model.num_tokens
         temperature = min(max(draw.temperature, 1e-30), 1e30) if draw.temperature > 0 else 0  # float32 divides by it
-        filtered = wants.filters and (temperature or (wants.filter_greedy and wants.distribution == "filtered"))
+        filtered = temperature or (wants.filter_greedy and wants.distribution == "filtered")
         return Settings(
             temperature=temperature,
             top_p=draw.top_p if filtered and draw.top_p is not None else 1,

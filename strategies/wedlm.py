@@ -40,7 +40,7 @@ class WeDLM(Strategy[Progress]):
         order = [*sorted({*range(start, end)}.difference(masked)), *masked]
         hook = None
         if params.temperature and (params.top_p or 1) < 1:
-            hook = Hook(_filter_untempered, (params.top_k, params.top_p, seq.mask_id, seq.model.num_tokens))
+            hook = Hook(_filter_untempered, (params.top_k, params.top_p, seq.mask_id, seq.model.num_tokens), filters=True)
         return Forward(
             start,
             end,
@@ -48,7 +48,7 @@ class WeDLM(Strategy[Progress]):
             predict=range(end - len(masked), end),
             final=seq.first_masked,
             tokens=[seq.tokens[position] for position in order],
-            wants=Wants(distribution="untempered", entropy=True, filters=hook is None),
+            wants=Wants(distribution="untempered", entropy=True),
             position_ids=order,
             predict_as=masked,
             hook=hook,

@@ -117,6 +117,8 @@ class Decoding:
         listed = None if params.logprobs is None else max(params.logprobs, wants.top_k, int(wants.argmax))
         if params.trace and wants.top_k < 2:
             wants = dataclasses.replace(wants, top_k=2)
+        if (hook := self.plan().hook) is not None and hook.filters:
+            params = dataclasses.replace(params, top_p=None, top_k=None)
         seed = self.seed() if temperature else 0
         return Draw(span.forward.listed, wants, temperature, params.top_p, params.top_k, seed, self.seq.mask_id, listed)
 

@@ -21,7 +21,9 @@ from diffulex.strategies.wino import WINO
 def test_every_built_in_strategy_passes(name):
     options = {
         "fast_dllm_v2": {"sub_block_size": 4, "use_block_cache": True},
-        "indel": {"delete_token_id": 3, "split_token_id": 7, "max_post_edit_steps": 2, "steps_per_block": 4},
+        "indel": {"delete_token_id": 3, "split_token_id": 7, "max_post_edit_steps": 1, "steps_per_block": 2},
+        "wedlm": {"window_size": 4, "entropy_threshold": 1.5},
+        **dict.fromkeys(("seeded_block", "self_speculation"), {"block_size": 3}),  # noqa: RUF024
         **dict.fromkeys(("lopa", "wino", "dpad", "adablock"), {"block_size": 3}),  # noqa: RUF024
     }.get(name, {})
     assert any("preempted at every step" in trial for trial in check_strategy(name, **options))
