@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from diffulex import Forward, Prediction, Sequence, Strategy, Wants, option
+from diffulex import Forward, Need, Prediction, Sequence, Strategy, Wants, option
 from diffulex.samplers import above, best
 
 
@@ -53,3 +53,6 @@ class SeededBlock(Strategy[Progress]):
 
     def preempt(self, seq: Sequence, state: Progress) -> None:
         state.stored = 0
+
+    def needs(self) -> set[Need]:
+        return {"mask"}

@@ -6,7 +6,7 @@ the text is distributed as under `autoregressive`.
 
 from dataclasses import dataclass, field
 
-from diffulex import Forward, Prediction, Sequence, Strategy, Wants, option
+from diffulex import Forward, Need, Prediction, Sequence, Strategy, Wants, option
 from diffulex.samplers import above, best
 
 
@@ -69,3 +69,6 @@ class SelfSpeculation(Strategy[Round]):
 
     def preempt(self, seq: Sequence, state: Round) -> None:
         state.stored = 0
+
+    def needs(self) -> set[Need]:
+        return {"mask"}

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from diffulex import Forward, Hook, Prediction, Sequence, Strategy, Wants, option
+from diffulex import Forward, Hook, Need, Prediction, Sequence, Strategy, Wants, option
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -40,7 +40,9 @@ class WeDLM(Strategy[Progress]):
         order = [*sorted({*range(start, end)}.difference(masked)), *masked]
         hook = None
         if params.temperature and (params.top_p or 1) < 1:
-            hook = Hook(_filter_untempered, (params.top_k, params.top_p, seq.mask_id, seq.model.num_tokens), filters=True)
+            hook = Hook(
+                _filter_untempered, (params.top_k, params.top_p, seq.mask_id, seq.model.num_tokens), filters=True
+            )
         return Forward(
             start,
             end,
@@ -66,6 +68,9 @@ class WeDLM(Strategy[Progress]):
 
     def preempt(self, seq: Sequence, state: Progress) -> None:
         state.stored = 0
+
+    def needs(self) -> set[Need]:
+        return {"causal", "positions"}
 
 
 def _filter_untempered(

@@ -3,6 +3,7 @@
 from diffulex.models.architecture import (
     Architecture,
     AttentionSpec,
+    BlockRouting,
     ExpertsSpec,
     GroupedRouting,
     LayerSpec,
@@ -21,6 +22,7 @@ from diffulex.models.weights import Submatrix
 __all__ = [
     "Architecture",
     "AttentionSpec",
+    "BlockRouting",
     "Build",
     "ConfigFile",
     "Decoder",
