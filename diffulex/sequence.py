@@ -152,10 +152,11 @@ class Sequence:
         self._is_masked += b"\1" * (end - len(self.tokens))
         self.tokens += [self.mask_id or 0] * (end - len(self.tokens))
 
-    def write(self, position: int, token: int, *, forced: bool = False, drawn: Drawn | None = None) -> bool:
+    def write(self, position: int, token: int, *, forced: bool = False, drawn: Drawn | Sample | None = None) -> bool:
         """Fill a position or edit it, and say whether that changed anything. `forced` goes into the trace.
 
-        For a token that was drawn in another step or for another position, pass its entry of `Prediction.drawn`.
+        For a token that was drawn in another step or for another position, pass its entry of `Prediction.drawn`. For
+        one that only moves, pass its entry of `samples`.
         """
         token = operator.index(token)
         self._check_writable("wrote", position)
@@ -169,7 +170,7 @@ class Sequence:
             return False
         self.tokens[position] = token
         if self.samples is not None:
-            self.samples[position] = self._sample(position, token, drawn)
+            self.samples[position] = drawn if isinstance(drawn, Sample) else self._sample(position, token, drawn)
         if self.trace is not None:
             self.trace.append(
                 self._record(position, token, ("forced" if forced else "accepted") if fills else "edited")

@@ -1,6 +1,7 @@
 """LLaDA2.2 (github.com/inclusionAI/LLaDA2.X): as `edit`, and two special tokens delete a position or insert one."""
 
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from diffulex import Forward, Prediction, Sequence, UsageError, Wants, option
 from diffulex.samplers import above, best, quota
@@ -8,6 +9,15 @@ from diffulex.samplers import above, best, quota
 from .templates import Block, Blocks, Editing
 
 _MOST_STEPS = 1000
+
+
+class Cell(NamedTuple):
+    """What a position holds, and takes along when it moves."""
+
+    token: int | None = None  # or else a mask
+    drawn: Any = None
+    forced: bool = False
+    original: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,25 +75,25 @@ class Indel(Editing):
             written[position] = next(new, written[position])
         tried.update(written.items())
         notes.setdefault("inputs", set()).add(tuple(seq.tokens[block.start :]))
-        forced = {*masked}.difference(above(prediction, masked, self.accept_threshold))
-        return not self.rebuild(seq, block, written, forced) or is_last
+        return not self.rebuild(seq, block, prediction, written) or is_last
 
-    def rebuild(self, seq: Sequence, block: Block, written: dict[int, int], forced: set[int]) -> bool:
+    def rebuild(self, seq: Sequence, block: Block, prediction: Prediction, written: dict[int, int]) -> bool:
         """Lay the block out with these tokens written and its edit tokens carried out. Says whether it changed."""
-        positions, original = self.to_predict(seq, block), block.notes["original"]
-        cells: list[tuple[int | None, bool]] = []  # a token or a mask, and whether that is an original one
-        for position in positions:
-            held = seq.tokens[position] if seq.is_filled(position, position + 1) else None, position in original
-            if position not in written:
+        positions, original, samples = self.to_predict(seq, block), block.notes["original"], seq.samples or {}
+        cells: list[Cell] = []
+        for at in positions:
+            held = Cell(seq.tokens[at], samples.get(at)) if seq.is_filled(at, at + 1) else Cell(original=at in original)
+            if at not in written:
                 cells.append(held)
-            elif written[position] == self.split_token_id:
-                cells += [(None, False), held]
-            elif written[position] != self.delete_token_id:
-                cells.append((written[position], False))
-        laid_out = dict(zip(positions, cells + [(None, False)] * len(positions), strict=False))
-        block.notes["original"] = {position for position, (_, is_original) in laid_out.items() if is_original}
+            elif written[at] == self.split_token_id:
+                cells += [Cell(), held]
+            elif written[at] != self.delete_token_id:
+                forced = prediction.confidence[at] <= self.accept_threshold
+                cells.append(Cell(written[at], prediction.drawn.get(at), forced))
+        laid_out = dict(zip(positions, cells + [Cell()] * len(positions), strict=False))
+        block.notes["original"] = {at for at, cell in laid_out.items() if cell.original}
         changed = [
-            seq.erase(at) if token is None else seq.write(at, token, forced=at in forced)
-            for at, (token, _) in laid_out.items()
+            seq.erase(at) if cell.token is None else seq.write(at, cell.token, forced=cell.forced, drawn=cell.drawn)
+            for at, cell in laid_out.items()
         ]
         return any(changed)
