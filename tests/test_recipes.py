@@ -34,6 +34,11 @@ HUB = {
     "inclusionAI/LLaDA2.0-mini": checkpoint("llada2"),
     "inclusionAI/LLaDA2.1-mini": checkpoint("llada2"),
     "Zigeng/DMax-Math-16B": checkpoint("llada2"),
+    "inclusionAI/LLaDA2.2-mini": checkpoint("llada22"),
+    "inclusionAI/LLaDA-MoE-7B-A1B-Instruct": checkpoint("llada-moe"),
+    "nvidia/Nemotron-Labs-Diffusion-8B": checkpoint("nemotron-diffusion"),
+    "tencent/WeDLM-8B-Instruct": checkpoint("wedlm"),
+    "dllm-hub/Qwen2.5-Coder-0.5B-Instruct-diffusion-bd3lm-v0.1": checkpoint("a2d-qwen2"),
 }
 
 

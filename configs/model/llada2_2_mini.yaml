@@ -1,0 +1,3 @@
+# @package _global_
+engine:
+  model_path: inclusionAI/LLaDA2.2-mini
