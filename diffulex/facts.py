@@ -36,6 +36,8 @@ class ModelFacts:
     """The longest sequence that the checkpoint allows."""
     also_shifted: bool = False
     """Its masks are read in place, but under causal attention its rows predict the next position."""
+    has_draft_adapter: bool = False
+    """The engine's own adapter is only for drafts. It is off unless the strategy has `drafts_with_adapter`."""
     routing_block: int = 1
     """Blocks of this many positions, counted from 0, choose their experts together. A forward holds whole ones."""
     stop_texts: tuple[str, ...] = ()

@@ -180,6 +180,8 @@ class Strategy(Checked, ABC, Generic[State]):
     """Refuse a model that has no mask token."""
     needs_shift: ClassVar[bool] = False
     """Refuse a model whose rows don't predict the next position. One that has both alignments is read shifted."""
+    drafts_with_adapter: ClassVar[bool] = False
+    """It turns `Forward.adapter` off for all but its drafts, and so may use a checkpoint's draft adapter."""
     whole_blocks: ClassVar[bool] = True
     """Its spans can be whole blocks, counted from position 0. If not, refuse a model that has a `routing_block`."""
     needs_self_conditioning: ClassVar[bool] = False

@@ -1,7 +1,7 @@
 """Nemotron-Labs-Diffusion's linear self-speculation (github.com/NVlabs/Nemotron-Labs-Diffusion).
 
 The model drafts a block by denoising, and then checks it causally. Only what the causal forward chose is written, so
-the text is distributed as under `autoregressive`.
+the text is distributed as under `autoregressive`. An adapter is on for the drafts alone.
 """
 
 from dataclasses import dataclass, field
@@ -22,6 +22,7 @@ class SelfSpeculation(Strategy[Round]):
     """A round's block is the newest token, whose K/V are not stored yet, and the draft."""
 
     needs_shift = True
+    drafts_with_adapter = True
     whole_blocks = False
 
     block_size: int = option(32, "Positions in a round: the newest token and the draft.", low=1, high=1024)
@@ -42,15 +43,15 @@ class SelfSpeculation(Strategy[Round]):
     def plan(self, seq: Sequence, state: Round) -> Forward:
         known = len(seq.tokens)
         if known == seq.prompt_len:
-            return Forward(0, known, range(1, known + 1), [known], final=known)
+            return Forward(0, known, range(1, known + 1), [known], final=known, adapter=False)
         start, end = known - 1, known - 1 + self.block_size
         if state.stored < start:  # after a preemption
-            return Forward(0, start, range(1, known), final=start)
+            return Forward(0, start, range(1, known), final=start, adapter=False)
         tokens = [seq.tokens[start], *(state.draft.get(at, seq.mask_id or 0) for at in range(known, end))]
         if masked := self.undrafted(seq, state):
             wants = Wants(distribution="untempered")
             return Forward(start, end, end, masked, tokens=tokens, wants=wants, alignment=seq.model.alignment)
-        return Forward(start, end, range(known, end + 1), range(known, end + 1), tokens=tokens)
+        return Forward(start, end, range(known, end + 1), range(known, end + 1), tokens=tokens, adapter=False)
 
     def apply(self, seq: Sequence, state: Round, prediction: Prediction) -> None:
         known = len(seq.tokens)

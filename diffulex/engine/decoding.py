@@ -10,6 +10,7 @@ from diffulex.engine.contract import check_module_can_run, checked_plan
 from diffulex.engine.intake import Job
 from diffulex.engine.span import Inputs, Slots, Span, rows_from
 from diffulex.errors import StrategyError
+from diffulex.models.adapters import OWN
 from diffulex.sampling import Draw
 from diffulex.strategy import Forward, Prediction
 
@@ -54,6 +55,8 @@ class Decoding:
         """The plans that predicted something, and have been applied."""
         self.forward: Forward | None = None
         """The plan that is under way."""
+        if job.seq.model.has_draft_adapter and slots.on == OWN and not job.strategy.drafts_with_adapter:
+            slots = slots._replace(on=slots.off)
         self._job, self._shift, self._slots = job, shift, slots
         self._branches: list[Inputs] = []
         self._cursor = 0

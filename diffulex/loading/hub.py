@@ -1,6 +1,7 @@
 """Finding a checkpoint's files, in a folder or on the Hugging Face Hub."""
 
 import glob
+import posixpath
 import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -37,8 +38,20 @@ def fetch(location: Location, files: Sequence[str]) -> Path:
     """The folder, with those of `files` that the location has. A Hub id may have been located on another machine."""
     if location.revision is None or all((location.folder / file).exists() for file in files):
         return location.folder
-    patterns, failure = [glob.escape(file) for file in files], f"The files of {location.name} can't be fetched"
-    return _download(location.name, location.revision, patterns, failure, progress=True)
+    inside, failure = location.subfolder, f"The files of {location.name} can't be fetched"
+    patterns = [glob.escape(posixpath.join(inside, file)) for file in files]
+    repo = location.name.removesuffix(f"/{inside}")
+    return _download(repo, location.revision, patterns, failure, progress=True) / inside
+
+
+def locate_inside(location: Location, subfolder: str, file: str) -> Location | None:
+    """A subfolder of a folder or a Hub repository, if there is one that holds this file."""
+    folder, name = fetch(location, [f"{subfolder}/{file}"]) / subfolder, posixpath.join(location.name, subfolder)
+    if not (folder / file).exists():
+        return None
+    if location.revision is None:
+        return Location(name=name, folder=folder, stamp=_stamp(folder))
+    return Location(name=name, folder=folder, revision=location.revision, subfolder=subfolder)
 
 
 def short_name(name: str) -> str:

@@ -13,7 +13,7 @@ from diffulex.errors import UsageError, warn
 from diffulex.loading.adapter import ADAPTER_CONFIG, adapted_architecture, inspect_adapter
 from diffulex.loading.checkpoint import has_weights
 from diffulex.loading.files import read_config
-from diffulex.loading.hub import locate, short_name
+from diffulex.loading.hub import locate, locate_inside, short_name
 from diffulex.loading.modules import check_options, inspect_module
 from diffulex.loading.schemes import MODELOPT_CONFIG, read_scheme
 from diffulex.loading.special_tokens import resolve_mask, resolve_stops
@@ -40,7 +40,9 @@ def inspect_model(model: str, options: EngineOptions) -> ModelInfo:
     family = named or detect_family(config)
     architecture = family.architecture(config)
     generation = read_config(location.folder / "generation_config.json", optional=True)
-    info = _info(model, location, config, generation, family, architecture, adapter, options)
+    draft = _draft_adapter(location, family, adapter)
+    info = _info(model, location, config, generation, family, architecture, None if draft else adapter, options)
+    info = dataclasses.replace(info, adapter=draft or adapter, has_draft_adapter=draft is not None)
     check_unread(config, family.name, family.inert_keys)
     return dataclasses.replace(info, scheme=scheme)
 
@@ -148,6 +150,16 @@ def _model_and_adapter(model: str, options: EngineOptions) -> tuple[Location, Ad
     lora = location if options.lora_path == model else locate(options.lora_path, "adapter", _SMALL_FILES[3:])
     _require(lora, ADAPTER_CONFIG, "an adapter")
     return location, inspect_adapter(lora)
+
+
+def _draft_adapter(model: Location, family: Family, given: AdapterInfo | None) -> AdapterInfo | None:
+    """The checkpoint's own unless the user gave an adapter, which may be a copy of that one."""
+    if family.draft_adapter is None:
+        return None
+    if given is not None:
+        return given if short_name(given.location.name) == family.draft_adapter else None
+    location = locate_inside(model, family.draft_adapter, ADAPTER_CONFIG)
+    return location and inspect_adapter(location)
 
 
 def _base_of(adapter: AdapterInfo) -> Location:

@@ -28,7 +28,7 @@ def load_model(
     quantization: Kind | None = None,
 ) -> Decoder:
     """Read this rank's share of the checkpoint and its adapter. A tensor that is missing or left over is an error."""
-    source = open_checkpoint(info.location)
+    source, merge_lora = open_checkpoint(info.location), merge_lora and not info.has_draft_adapter
     lora = LoRA(info.adapter, source, info.architecture) if info.adapter else None
     adapted = lora.source if lora else source
     # An adapter that can't run beside a matrix has put a float one in its place.

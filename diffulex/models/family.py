@@ -37,6 +37,8 @@ class Family:
     """Pairs of a key and a strategy. If config.json has the key, the strategy comes before the others."""
     adapter_strategies: tuple[str, ...] = ()
     """Strategies that it learns from an adapter. One that an adapter's name mentions becomes the default."""
+    draft_adapter: str | None = None
+    """The subfolder of an adapter that comes with the checkpoint, and is only for a strategy's drafts."""
     block_size: int | None = None
     """The trained block size, for checkpoints that don't state theirs."""
     strategy_defaults: Callable[[ConfigFile, ConfigFile], dict[str, Any]] = trained_block_size

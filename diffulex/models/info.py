@@ -20,6 +20,8 @@ class Location:
     folder: Path
     revision: str | None = None
     """For a Hub id, the commit that the small files came from. The weights come from the same one."""
+    subfolder: str = ""
+    """For files inside a Hub repository: the end of `name` and of `folder` that follows the repository's own."""
     stamp: tuple[tuple[str, int, int, int], ...] = ()
     """For a folder, the name, size and times of each weight file. Saving them again changes it."""
 

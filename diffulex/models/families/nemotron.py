@@ -36,5 +36,6 @@ NEMOTRON_DIFFUSION = Family(
     alignment="no_shift",
     also_shifted=True,
     strategies=("self_speculation", "seeded_block", "autoregressive"),
+    draft_adapter="linear_spec_lora",
     stop_tokens=("<|im_end|>",),
 )
