@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 
 from diffulex.chat import ChatOptions, ChatTemplate, Messages
 from diffulex.config import Config, resolve_config
-from diffulex.engine.engine import Backend
+from diffulex.engine.engine import Backend, Engine
 from diffulex.engine.intake import Intake, Job
 from diffulex.errors import UsageError
 from diffulex.loading import load_tokenizer
@@ -50,6 +50,15 @@ class Diffulex:
         self._unreported: dict[int, Output] = {}  # what `step` has yet to give, whichever thread's step it came from
         self._source = model if isinstance(model, nn.Module) else os.fspath(model)
         self._load(resolve_config(self._source, options))
+
+    @property
+    def model(self) -> nn.Module:
+        """The module that runs. Under tensor parallelism it is rank 0's share."""
+        if not isinstance(backend := self._backend, Engine):
+            raise UsageError(
+                "The model lives in the replicas' processes. Leave out data_parallel_size and ray_address."
+            )
+        return backend.runner.model
 
     def generate(
         self,

@@ -2,12 +2,31 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from diffulex.compat import results as original
 from diffulex.sequence import Sample, Write
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 FinishReason = Literal["eos", "length", "stop", "max_nfe", "repetition", "aborted", "error"]
+
+
+@dataclass(eq=False)
+class Activations:
+    """What the model computed for one request in one step. Tensors are float32, on the CPU."""
+
+    step: int
+    """The strategy's step, counted from 1."""
+    positions: list[int]
+    """The position of each row, in rising order and counted from the first prompt token."""
+    input_ids: list[int]
+    """What each position from 0 on was last fed, masks included. There is one for each key."""
+    hidden_states: "dict[int, Tensor]"
+    """For each index of `output_hidden_states`, [rows, hidden size]."""
+    attentions: "dict[int, Tensor]"
+    """For each index of `output_attentions`, [heads, rows, keys]. A key that a row can't see has 0."""
 
 
 @dataclass
@@ -54,6 +73,8 @@ class Output:
     """With `samples`, once it has ended: the rest of the last block, past the EOS and `max_tokens`. None is a mask."""
     gapped_prompt: list[int | None] | None = field(default=None, repr=False)
     """If the request has holes or a suffix, all of its ids, with None for each position of the answer."""
+    activations: list[Activations] | None = field(default=None, repr=False, compare=False)
+    """Under `output_hidden_states` or `output_attentions`, once it has ended: one for each step."""
 
     @property
     def completion_ids(self) -> list[int]:

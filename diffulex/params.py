@@ -7,6 +7,9 @@ from typing import Any
 from diffulex.errors import UsageError
 from diffulex.options import Checked, option
 
+PYTHON_ONLY = ("trace", "output_hidden_states", "output_attentions", "max_activations_gib")
+"""The fields whose results have no place in an HTTP answer or on a terminal."""
+
 
 @dataclass(frozen=True)
 class SamplingParams(Checked):
@@ -31,6 +34,11 @@ class SamplingParams(Checked):
         None, "Guessed steps in each forward. By default the engine's.", low=0, high=64
     )
     trace: bool = option(False, "Record when and why each token was written.")
+    output_hidden_states: bool | Sequence[int] = option(
+        False, "Keep these hidden states of every step, or all. 0 is the embedding, and -1 the final norm's output."
+    )
+    output_attentions: bool | Sequence[int] = option(False, "Keep these layers' attention weights, or all layers'.")
+    max_activations_gib: float = option(2.0, "Most memory for the hidden states and attention weights.", low=0)
     decoding_strategy: str | type | None = option(None, "A strategy for this request, in place of the engine's.")
     decoding_options: Mapping[str, Any] | None = option(None, "Strategy options for this request.")
 

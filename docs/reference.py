@@ -15,7 +15,7 @@ from diffulex import Diffulex, Strategy, registry
 from diffulex.engine_options import EngineOptions
 from diffulex.facts import ModelFacts
 from diffulex.options import Option, options_of
-from diffulex.outputs import Outputs
+from diffulex.outputs import Activations, Outputs
 from diffulex.sequence import Sample, Write
 
 PAGE = Path(__file__).with_name("reference.md")
@@ -27,7 +27,7 @@ MODULES = (
     "diffulex.check",
     "diffulex.trace",
 )
-HANDED_OUT = (Outputs, Sample, Write, ModelFacts)
+HANDED_OUT = (Outputs, Sample, Activations, Write, ModelFacts)
 INTERNAL = {
     "Sequence.__init__",
     "Sequence.observe",

@@ -14,7 +14,7 @@ from diffulex.cli.live import cost, watch
 from diffulex.errors import UsageError
 from diffulex.options import options_of
 from diffulex.outputs import Output
-from diffulex.params import SamplingParams
+from diffulex.params import PYTHON_ONLY, SamplingParams
 from diffulex.prompts import encode_gapped, encode_prompt, encode_text, starting_with_bos
 from diffulex.terminal import INERT, printable
 from diffulex.trace import to_record, write_html
@@ -52,7 +52,7 @@ def main(argv: list[str]) -> int:
         dataclasses.replace(option, default=_DEFAULTS.get(name, option.default))
         for name, option in options_of(SamplingParams).items()
         # --speculative-steps is among the engine's flags, and so wins over a recipe's value.
-        if option.kind is not None and name not in ("n", "logprobs", "trace", "suffix", "speculative_steps")
+        if option.kind is not None and name not in (*PYTHON_ONLY, "n", "logprobs", "suffix", "speculative_steps")
     ]
     flags.add_flags(parser, "sampling", sampling, "sampling.")
     args, model, options = flags.parse_with_engine(parser, argv, default_model="demo")

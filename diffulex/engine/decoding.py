@@ -8,6 +8,7 @@ from typing import Any
 
 from diffulex.engine.contract import check_module_can_run, checked_plan
 from diffulex.engine.intake import Job
+from diffulex.engine.probe import Seen
 from diffulex.engine.span import Inputs, Slots, Span, rows_from
 from diffulex.errors import StrategyError
 from diffulex.models.adapters import OWN
@@ -26,6 +27,8 @@ class Step:
     """For a guess: the spans whose K/V it takes for granted, in the order in which they would be written."""
     prediction: Prediction | Exception | None = None
     """Once it has run. An exception is its hook's."""
+    seen: Seen | None = None
+    """Once it has run, for a request that asks for activations."""
 
     @property
     def size(self) -> int:

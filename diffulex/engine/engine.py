@@ -20,6 +20,7 @@ from diffulex.engine.request import Piece, Request
 from diffulex.engine.runner import Runner
 from diffulex.engine.scheduler import Scheduler
 from diffulex.engine.span import Slots
+from diffulex.kernels.batch import Batch
 from diffulex.kernels.pool import page_bytes
 from diffulex.models.adapters import NONE, OWN
 from diffulex.outputs import Output, Stats
@@ -84,8 +85,10 @@ class Engine:
         began = time.perf_counter()
         pieces = self.scheduler.schedule()
         is_prefill = any(piece.request.output.nfe == 0 for piece in pieces)
-        if pieces:
-            self._run(pieces)
+        # Requests that ask for activations get a model call of their own, so the others keep their graph and kernels.
+        for is_probed in (False, True):
+            if group := [piece for piece in pieces if (piece.request.collector is not None) == is_probed]:
+                self._run(group, is_probed)
         for piece in pieces:
             self._apply(piece)
         seconds = time.perf_counter() - began
@@ -138,13 +141,24 @@ class Engine:
             f"{describe_weights(runner.model)} and up to {gib(pool)} for {kv}{ranks}"
         )
 
-    def _run(self, pieces: list[Piece]) -> None:
+    def _run(self, pieces: list[Piece], is_probed: bool) -> None:
         steps = {step: piece.request for piece in pieces for step in (piece.step, *piece.guesses)}
         spans = {span: request.pages for step, request in steps.items() for span in step.spans}
         batch = flatten(spans, self.config.options.page_size, self.num_pages, self.runner)
-        hidden = self.runner.forward(batch)
+        hidden = self._probe(batch, pieces) if is_probed else self.runner.forward(batch)
         self._totals.steps += 1
         predict(self.sampler, self.runner, hidden, list(steps))
+
+    def _probe(self, batch: Batch, pieces: list[Piece]) -> torch.Tensor:
+        asks, index, starts = [], 0, batch.starts.tolist()
+        for request, step, _, _ in pieces:
+            assert request.collector is not None
+            asks.append(request.collector.ask(step.spans[0], index, starts[index], self.sampler.shift))
+            index += len(step.spans)
+        hidden, seen = self.runner.probe(batch, asks)
+        for piece, own in zip(pieces, seen, strict=True):
+            piece.step.seen = own
+        return hidden
 
     def _apply(self, piece: Piece) -> None:
         request = piece.request

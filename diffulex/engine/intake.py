@@ -8,6 +8,7 @@ from typing import Any
 
 from diffulex import registry
 from diffulex.config import Config
+from diffulex.engine.collecting import Collector
 from diffulex.engine_options import MAX_BLOCK_SIZE
 from diffulex.errors import StrategyError, UsageError
 from diffulex.outputs import Output
@@ -35,6 +36,8 @@ class Job:
     branch_rows: int = 0
     """No plan's branches have more rows."""
     speculative_steps: int = 0
+    collector: Collector | None = None
+    """If the request asks for activations."""
     error: str | None = None
     """Why the request fails at once, if its strategy couldn't give an extent."""
 
@@ -111,6 +114,9 @@ class Intake:
         except Exception as error:
             job.error = job.blame(error)
         self._check_fit(job)
+        if params.output_hidden_states or params.output_attentions:
+            job.collector = Collector(seq, strategy, job.extent, model.architecture)
+            job.speculative_steps = 0  # most guesses are dropped, and their activations would be made for nothing
         return job
 
     def _check_holes(self, strategy: Strategy[Any], length: int) -> None:

@@ -42,7 +42,8 @@ class Request:
         self.published = 0
         """The pages below have been offered to the prefix cache."""
         self.speculative_steps = job.speculative_steps
-        self._watched, self._blame = job.watched, job.blame
+        self.collector = job.collector
+        self._watched, self._blame, self._shift = job.watched, job.blame, shift
         self._stopper = Stopper(job.seq, self.output, decode, job.watched)
         self._last: Prediction | None = None
         self._idle_forwards = self._most_filled = 0
@@ -78,6 +79,10 @@ class Request:
             output.cached_tokens = own.stored[0] if own.stored else own.forward.end
         output.positions_computed += piece.step.size + sum(guess.size for guess in piece.guesses)
         output.new_tokens = 0
+        if self.collector is not None and piece.step.seen is not None:
+            if excess := self.collector.take(own, self._shift, piece.step.seen, piece.is_last):
+                self.fail(excess)
+                return []
         if not piece.is_last:
             self.decoding.ran(own.rows[-1] + 1)
             return []
@@ -97,6 +102,8 @@ class Request:
         """Forget the K/V. The scheduler has taken the pages back."""
         self.prefix.clear()
         self.output.preemptions += 1
+        if self.collector is not None:
+            self.collector.preempt()
         try:
             self.decoding.preempt()
         except Exception as error:
@@ -106,6 +113,8 @@ class Request:
         self.output.finish_reason = self._stopper.close(reason)
         self._update_draft()
         self._update_samples(len(self.output.completion_ids))
+        if self.collector is not None:
+            self.output.activations = self.collector.steps
 
     def fail(self, message: str) -> None:
         logger.warning("Request %d failed. %s", self.output.req_id, message)

@@ -1,6 +1,7 @@
 """The model on its device. Everything that runs the model goes through here."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from diffulex.config import Config
 from diffulex.engine.fit import available_ram
 from diffulex.engine.graphs import Graphs, Recorder, cuda_recorder
+from diffulex.engine.probe import Ask, Probe, Seen
 from diffulex.engine_options import MAX_BLOCK_SIZE
 from diffulex.kernels import Experts, Linear, Pool, select_ops
 from diffulex.kernels.batch import Batch, upload
@@ -96,10 +98,18 @@ class Runner:
         with self._running():
             hidden = None if self._graphs is None else self._graphs.run(batch)
             hidden = self._forward(batch.to(self.device)) if hidden is None else hidden
-            if not self.model.head.is_adapted:
-                return hidden
-            slots = torch.full_like(batch.rows, OWN) if batch.adapters is None else batch.adapters[batch.rows]
-            return torch.cat([hidden, self.upload(slots).to(hidden.dtype)[:, None]], 1)
+            return self._with_slots(hidden, batch)
+
+    def probe(self, batch: Batch, asks: list[Ask]) -> tuple[Tensor, list[Seen]]:
+        """`forward` without graphs or fused layers, and with what is asked of it."""
+        assert self.pool is not None, "allocate() comes first"
+        wider = dataclasses.replace(batch, rows=torch.cat([batch.rows, *(ask.rows for ask in asks)]))
+        with self._running():
+            placed = wider.to(self.device)
+            probe = Probe(self.ops.attention(placed, self.pool), self.model, batch, self.pool, asks)
+            hidden = self.model(placed, probe, probe.entering)
+            probe.leaving(hidden[len(batch.rows) :])
+            return self._with_slots(hidden[: len(batch.rows)], batch), probe.seen
 
     def copy_slots(self, pairs: Tensor) -> None:
         """In every layer, copy the K/V from the slots of the first row to those of the second."""
@@ -178,6 +188,12 @@ class Runner:
     def _forward(self, batch: Batch) -> Tensor:
         assert self.pool is not None, "allocate() comes first"
         return self.model(batch, self.ops.attention(batch, self.pool))
+
+    def _with_slots(self, hidden: Tensor, batch: Batch) -> Tensor:
+        if not self.model.head.is_adapted:
+            return hidden
+        slots = torch.full_like(batch.rows, OWN) if batch.adapters is None else batch.adapters[batch.rows]
+        return torch.cat([hidden, self.upload(slots).to(hidden.dtype)[:, None]], 1)
 
     def _release(self) -> None:
         self._graphs = self.pool = None

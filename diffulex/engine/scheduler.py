@@ -156,7 +156,8 @@ class Scheduler:
         return budget
 
     def _can_share(self, request: Request) -> bool:
-        return request.published == len(request.pages)
+        """A request that asks for activations needs its prompt's too, and so computes it."""
+        return request.published == len(request.pages) and request.collector is None
 
     def _needs(self, request: Request, steps: list[Step]) -> tuple[int, int]:
         """The pages that these steps lack: the request's own, up to where they reach, and those for private K/V."""

@@ -1,7 +1,7 @@
 """The one decoder that every family runs on."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,9 @@ from diffulex.models.fusion import Fusion
 from diffulex.models.layers import Layer, SandwichLayer, SelfConditioning
 from diffulex.models.rope import Rope
 from diffulex.models.weights import Submatrix, Weights
+
+Entering = Callable[[int, Tensor, Tensor | None], None]
+"""Is shown each layer's index, and the pair that the layer is about to take."""
 
 
 class Embedding(nn.Module):
@@ -95,22 +98,24 @@ class Decoder(nn.Module):
         ]
         self._rope_of_layer = [ropes.index(layer.attention.rope) for layer in architecture.layers]
 
-    def forward(self, batch: Batch, attention: Attention) -> Tensor:
+    def forward(self, batch: Batch, attention: Attention, entering: Entering | None = None) -> Tensor:
         """The final, normed hidden states of `batch.rows`, in that order."""
         if batch.adapters is None:
-            return self._hidden(batch, attention)
+            return self._hidden(batch, attention, entering)
         wanted = batch.adapters[batch.rows]
         with self._switched(self._every_row, batch.adapters), self._switched(self._wanted_rows, wanted):
-            return self._hidden(batch, attention)
+            return self._hidden(batch, attention, entering)
 
-    def _hidden(self, batch: Batch, attention: Attention) -> Tensor:
+    def _hidden(self, batch: Batch, attention: Attention, entering: Entering | None) -> Tensor:
         rotations = [self.ops.rotation(batch.positions, frequencies, rope.gain) for frequencies, rope in self._ropes]
         gains = [self._query_gain(rope, batch.positions) for _, rope in self._ropes]
         by_layer = [rotations[rope] for rope in self._rope_of_layer]
         x, residual = self._inputs(batch), None
-        if fused := self._fusion.of(self.layers) if all(gain is None for gain in gains) else []:
+        if fused := self._fusion.of(self.layers) if not entering and all(gain is None for gain in gains) else []:
             x, residual = attention.layers(x, fused, by_layer)
         for index in range(len(fused), len(by_layer)):
+            if entering:
+                entering(index, x, residual)
             rows = batch.rows if index == len(by_layer) - 1 else None
             step = Pass(attention, by_layer[index], batch.is_soft, rows, gains[self._rope_of_layer[index]])
             x, residual = self.layers[index](x, residual, step)

@@ -11,7 +11,7 @@ from diffulex import registry
 from diffulex.chat import ChatOptions
 from diffulex.errors import UsageError, advice, unknown
 from diffulex.options import Checked, Option, option, options_of
-from diffulex.params import SamplingParams, each_answer
+from diffulex.params import PYTHON_ONLY, SamplingParams, each_answer
 from diffulex.server.encoding import DEEPEST, is_within
 from diffulex.server.errors import HttpError, invalid
 from diffulex.server.service import Order, Service
@@ -31,13 +31,12 @@ class Delivery(Checked):
 
 
 def sampling_options(service: Service) -> dict[str, Option]:
-    """Those that every route takes. A trace has no place in any answer, and /v1 reads `n` and `logprobs` itself."""
+    """Those that every route takes. /v1 reads `n` and `logprobs` itself."""
     declared = _with_defaults(SamplingParams, service.defaults.sampling)
     most = service.options.max_speculative_steps
     declared["speculative_steps"] = dataclasses.replace(declared["speculative_steps"], high=most)
     declared["top_k"] = dataclasses.replace(declared["top_k"], low=-1)  # vLLM's clients write -1 for off
-    del declared["trace"], declared["n"], declared["logprobs"], declared["suffix"]
-    return declared
+    return {name: each for name, each in declared.items() if name not in (*PYTHON_ONLY, "n", "logprobs", "suffix")}
 
 
 def chat_options(service: Service) -> dict[str, Option]:

@@ -13,7 +13,7 @@ from diffulex import DiffulexWarning, SamplingParams, UsageError
 from diffulex.kernels import AttentionShape, Format, Linear, cpu, select_ops
 from diffulex.kernels.cpu import library
 from diffulex.kernels.selfcheck import Comparison
-from support import decode_file, engine_of, load, load_for, odd_shapes, run_golden
+from support import decode_file, load, load_for, odd_shapes, run_golden
 from support.models import matrix_of
 
 pytestmark = pytest.mark.skipif(library.why_not() is not None, reason=f"The C kernels need {library.why_not()}.")
@@ -117,7 +117,7 @@ def test_rounded_rows_keep_their_small_values_beside_an_outlier():
 def test_fused_layers_give_the_bits_of_hooked_ones(model, options):
     llm, params = load(model, kernels="c", enable_prefix_caching=False, **options), SamplingParams(0, 9, trace=True)
     fused, calls = llm.generate([[1, 2, 3], [4] * 40], params), []
-    for layer in reversed(engine_of(llm).runner.model.layers):
+    for layer in reversed(llm.model.layers):
         layer.attention.o_proj.register_forward_hook(lambda module, *_: calls.append(module))
         assert [each.trace for each in llm.generate([[1, 2, 3], [4] * 40], params)] == [each.trace for each in fused]
         assert layer.attention.o_proj in calls
@@ -129,11 +129,11 @@ def test_fused_layers_follow_any_change_to_their_modules(change):
         llm, params = load("sdar", kernels=kernels, enable_prefix_caching=False), SamplingParams(0, 4, trace=True)
         if warm:
             llm.generate([[1, 2, 3]], params)
-        norm, mlp = engine_of(llm).runner.model.layers[0].mlp_norm, engine_of(llm).runner.model.layers[0].mlp
+        norm, mlp = llm.model.layers[0].mlp_norm, llm.model.layers[0].mlp
         changes = {
             "parameter": lambda: setattr(norm, "weight", torch.nn.Parameter(norm.weight.detach() * 2)),
             "data": lambda: setattr(norm.weight, "data", norm.weight.detach() * 2),
-            "module": lambda: setattr(engine_of(llm).runner.model.layers[0], "mlp", torch.nn.Identity()),
+            "module": lambda: setattr(llm.model.layers[0], "mlp", torch.nn.Identity()),
             "forward": lambda: setattr(mlp, "forward", torch.neg),
             "bias": lambda: setattr(mlp.down_proj, "bias", torch.nn.Parameter(torch.ones_like(norm.weight))),
             "pre_hook": lambda: mlp.register_forward_pre_hook(lambda _, args: 2 * args[0]),

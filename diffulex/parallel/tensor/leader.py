@@ -8,6 +8,7 @@ from torch import Tensor
 from diffulex.config import Config
 from diffulex.engine.engine import Engine
 from diffulex.engine.graphs import Graphs, Recorder
+from diffulex.engine.probe import Ask, Seen
 from diffulex.engine.runner import Runner
 from diffulex.kernels.batch import Batch
 from diffulex.outputs import Output
@@ -56,6 +57,10 @@ class LeadingRunner(Runner):
     def forward(self, batch: Batch) -> Tensor:
         with self.workers.calling("forward", batch):
             return super().forward(batch)
+
+    def probe(self, batch: Batch, asks: list[Ask]) -> tuple[Tensor, list[Seen]]:
+        with self.workers.calling("probe", batch, asks):
+            return super().probe(batch, asks)
 
     def copy_slots(self, pairs: Tensor) -> None:
         with self.workers.calling("copy_slots", pairs):

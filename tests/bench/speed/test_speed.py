@@ -14,7 +14,6 @@ from diffulex.bench.speed.shapes import SHAPES, Shape, write_checkpoint
 from diffulex.bench.speed.works import RIVALS, WORKS, Work
 from diffulex.cli import main
 from diffulex.kernels import Format
-from support import engine_of
 
 FLOAT = Format("float32")
 TINY = SHAPES["tiny"]
@@ -114,7 +113,7 @@ def test_each_format_runs_beside_its_own_rivals(tmp_path, capsys, monkeypatch):
 def test_the_stored_size_is_what_the_engine_holds(format, tmp_path):
     variant, shape = Variant("float32", format), Shape({**TINY.config, "hidden_size": 64, "head_dim": 16}, None)
     with Bench(shape, tmp_path, "cpu", "float32", 1)._engine(shape, variant, SMALL, eager=True) as llm:
-        assert sum(each.nbytes for each in engine_of(llm).runner.model.parameters()) == variant.stored_bytes(shape)
+        assert sum(each.nbytes for each in llm.model.parameters()) == variant.stored_bytes(shape)
 
 
 def test_different_tokens_fail_the_run(monkeypatch, capsys):

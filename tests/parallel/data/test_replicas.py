@@ -261,3 +261,11 @@ def test_rollouts_come_back_from_the_replicas(start):
     ):
         assert (ours.completion_ids, ours.step_map) == (theirs.completion_ids, theirs.step_map)
         assert ours.logprobs == pytest.approx(theirs.logprobs, abs=2e-3) and len(ours.tail) == len(theirs.tail)
+
+
+def test_activations_come_back_but_the_model_stays_there(start):
+    llm, its = start()[0], SamplingParams(0, 4, output_attentions=[1])
+    ours, theirs = (each.generate(PROMPTS[:1], its)[0].activations[-1] for each in (llm, load("sdar")))
+    assert ours.positions == theirs.positions and ours.attentions[1].allclose(theirs.attentions[1])
+    with pytest.raises(UsageError, match="replicas' processes"):
+        _ = llm.model

@@ -46,6 +46,13 @@ def test_branches_hooks_hidden_keys_and_guesses(dense):
     dense.check_wider_steps()
 
 
+def test_activations_have_the_heads_of_all_ranks(dense):
+    its = SamplingParams(0, 4, output_hidden_states=True, output_attentions=True)
+    ours, theirs = (llm.generate([[1, 2, 3]], its)[0].activations[0] for llm in (dense.reconfigure(), dense.single()))
+    torch.testing.assert_close(ours.attentions, theirs.attentions, atol=1e-3, rtol=0)
+    torch.testing.assert_close(ours.hidden_states, theirs.hidden_states, atol=1e-3, rtol=1e-3)
+
+
 def test_without_the_override_the_mask_id_is_the_wrong_one(dense):
     with pytest.raises(AssertionError):
         run_golden(dense.single(mask_token_id=None), dense.file["cases"])
