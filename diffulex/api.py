@@ -55,9 +55,7 @@ class Diffulex:
     def model(self) -> nn.Module:
         """The module that runs. Under tensor parallelism it is rank 0's share."""
         if not isinstance(backend := self._backend, Engine):
-            raise UsageError(
-                "The model lives in the replicas' processes. Leave out data_parallel_size and ray_address."
-            )
+            raise UsageError("The model is in the replicas' processes. Leave out data_parallel_size and ray_address.")
         return backend.runner.model
 
     def generate(

@@ -59,8 +59,16 @@ def test_the_reference_is_current_and_complete():
     assert "partial(seq: Sequence, block: Block) -> abc.Sequence[int] | None" in text
 
 
+@pytest.mark.slow
+def test_the_attention_map(tmp_path, monkeypatch):
+    pytest.importorskip("matplotlib")
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(blocks("cookbook/attention-maps.md", "python")), names := {})
+    assert (tmp_path / "attention.png").exists() and names["states"].shape == (16, 128)
+
+
 def test_the_python_example(capsys):
-    exec(blocks("python.md", "python")[0], {})
+    exec("\n".join(blocks("python.md", "python")[:2]), {})
     assert "#### 31" in capsys.readouterr().out
 
 

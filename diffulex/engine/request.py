@@ -79,10 +79,10 @@ class Request:
             output.cached_tokens = own.stored[0] if own.stored else own.forward.end
         output.positions_computed += piece.step.size + sum(guess.size for guess in piece.guesses)
         output.new_tokens = 0
-        if self.collector is not None and piece.step.seen is not None:
-            if excess := self.collector.take(own, self._shift, piece.step.seen, piece.is_last):
-                self.fail(excess)
-                return []
+        collector, seen = self.collector, piece.step.seen
+        if collector and seen and (excess := collector.take(own, self._shift, seen, piece.is_last)):
+            self.fail(excess)
+            return []
         if not piece.is_last:
             self.decoding.ran(own.rows[-1] + 1)
             return []

@@ -98,7 +98,7 @@ class Body:
             if name not in neutral:
                 raise invalid(name, f"The field {name[:100]!r} is not supported. {advice(name[:100], self._known)}")
             value = self.take(name)
-            # 0 equals False in Python, but `logprobs: 0` asks for something.
+            # 0 equals False in Python, but not in JSON.
             if not any(value == each and isinstance(value, bool) == isinstance(each, bool) for each in neutral[name]):
                 raise invalid(name, f"The field {name!r} is not supported, and cannot be {json.dumps(value)}.")
 

@@ -3,12 +3,13 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
 
 from diffulex.outputs import FinishReason, Output
 from diffulex.params import SamplingParams
+from diffulex.sequence import Sample
 from diffulex.server.errors import HttpError
 
 Watch = Literal["ending", "text", "steps"]
@@ -33,6 +34,8 @@ class Snapshot:
     error: str | None = None
     steps: int = 0
     max_tokens: int = 0
+    completion_ids: tuple[int, ...] = ()
+    samples: tuple[Sample, ...] = ()
 
     @property
     def filled_ids(self) -> list[int]:
@@ -57,6 +60,8 @@ class Snapshot:
             output.error,
             steps=output.steps,
             max_tokens=output.max_tokens,
+            completion_ids=tuple(output.completion_ids),
+            samples=tuple(output.samples or ()),
         )
 
 
@@ -66,6 +71,8 @@ class Call:
     def __init__(self, params: list[SamplingParams], watch: Watch) -> None:
         self.params = params
         self.watch = watch
+        self.prompts: Sequence[Sequence[int | None]] = []
+        """One for each answer, once they are encoded."""
         self.began = time.perf_counter()
         self.latest = [Snapshot()] * len(params)
         self.unfinished = len(params)

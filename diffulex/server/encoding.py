@@ -1,9 +1,12 @@
 """From a request's prompts and messages to token ids. This runs on neither the event loop nor the engine's thread."""
 
+import functools
 import logging
 import re
 from collections.abc import Mapping
 from typing import Any
+
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from diffulex.chat import ChatError, ChatOptions, ChatTemplate
 from diffulex.config import Config
@@ -17,6 +20,8 @@ logger = logging.getLogger("diffulex")
 
 DEEPEST = 32
 _USUAL = SamplingParams()
+_BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
+"""How byte-level tokenizers spell bytes in their vocabularies."""
 
 
 def is_within(root: Any, most: int) -> bool:
@@ -44,6 +49,8 @@ class Encoder:
         self._special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))))
         self._special_starts = {token[:end] for token in special for end in range(1, len(token))}
         self._longest_special = max(map(len, special), default=0)
+        self._lead = encode_text(tokenizer, "a", add_special_tokens=False)
+        self.bytes_of = functools.cache(self._bytes_of)
 
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
@@ -102,6 +109,16 @@ class Encoder:
                 raise invalid(loss.field, f"{loss} Leave it out, or set allow_dropped_parts.")
             logger.warning("%.300a", str(loss))
         return ids
+
+    def _bytes_of(self, token: int) -> bytes:
+        """In the middle of a text, since some tokenizers drop a first token's space. It may be part of a character."""
+        text = self.decode([*self._lead, token]).removeprefix(self.decode(self._lead))
+        piece = self.tokenizer.backend_tokenizer.id_to_token(token)
+        if "\ufffd" in text and (fallback := re.fullmatch("<0x(..)>", piece)):
+            return bytes.fromhex(fallback[1])
+        if "\ufffd" in text and _BYTE_OF.keys() >= set(piece):
+            return bytes(map(_BYTE_OF.__getitem__, piece))
+        return text.encode()
 
     def _check_size(self, chat: Any) -> None:
         """A template runs as Python, and so takes turns with the engine's thread for as long as it renders."""

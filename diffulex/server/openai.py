@@ -9,14 +9,16 @@ from typing import Any
 from starlette.responses import Response
 
 from diffulex.chat import ChatOptions
-from diffulex.options import Option
+from diffulex.options import Option, options_of
+from diffulex.params import SamplingParams
 from diffulex.server.body import Body
 from diffulex.server.call import Call, Snapshot
 from diffulex.server.errors import invalid
+from diffulex.server.logprobs import Asked, TokenFields
 from diffulex.server.responses import Json, event_stream, json_response, new_id
 from diffulex.server.service import Order, Service
 
-N = Option("n", int, 1, True, (), "Answers for each prompt. With a seed, they get seed, seed + 1 and so on.", low=1)
+N = options_of(SamplingParams)["n"]
 MODEL = Option("model", str, None, True, (), "Any name: the server has one model.")
 MAX_COMPLETION_TOKENS = Option("max_completion_tokens", int, None, True, (), "The same as max_tokens.", low=1)
 SKIP_SPECIAL_TOKENS = Option("skip_special_tokens", bool, False, False, (), "Leave special tokens out of the text.")
@@ -50,12 +52,13 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "spaces_between_special_tokens": (True,),
     "stop_token_ids": ([],),
     "store": (False,),
-    "suffix": ("",),
     "tool_choice": ("auto", "none"),
     "top_logprobs": (0,),
     "use_beam_search": (False,),
 }
 """Fields that are not supported, each with the values that ask for nothing. Clients send those unasked."""
+_ENTRY_BYTES = 40
+"""Roughly what a listed token takes in an answer."""
 
 Show = Callable[[Snapshot], str]
 
@@ -158,7 +161,12 @@ def _merge_lengths(body: Body) -> None:
 
 async def _answer(body: Body, service: Service, order: Order, stream: bool, form: _Format) -> Response:
     wanted, skips = _stream_options(body.take("stream_options")), body.take_option(SKIP_SPECIAL_TOKENS)
+    asked = Asked.of(body, is_chat=form is CHAT)
     check_rest(body)
+    if asked.logprobs is not None:
+        params = [dataclasses.replace(each, logprobs=asked.logprobs) for each in order.params]
+        order = dataclasses.replace(order, params=params)
+    tokens = [TokenFields(asked, service.encoder, skips) for _ in order.params]
 
     def show(snapshot: Snapshot) -> str:
         ended = snapshot.finish_reason is not None
@@ -166,10 +174,39 @@ async def _answer(body: Body, service: Service, order: Order, stream: bool, form
 
     call = await service.start(order, "text" if stream else "ending")
     if stream:
-        return event_stream(_chunks(call, head(service, form, form.chunk), form, show, order.copies, wanted))
+        chunks = _chunks(call, head(service, form, form.chunk), form, show, tokens, order.copies, wanted)
+        return event_stream(_with_prompt_ids(chunks, call, form) if asked.ids else chunks)
     endings = await call.endings()
-    choices = [_choice(index, form.as_answer(show(ending)), ending) for index, ending in enumerate(endings)]
-    return json_response(head(service, form, form.whole) | {"choices": choices, "usage": usage(endings, order.copies)})
+
+    def whole() -> Response:
+        choices = [
+            _choice(index, form.as_answer(show(ending)), ending) | tokens[index].take(ending)
+            for index, ending in enumerate(endings)
+        ]
+        answer = head(service, form, form.whole) | {"choices": choices, "usage": usage(endings, order.copies)}
+        if asked.ids:
+            _add_prompt_ids(answer, choices, call, form)
+        return json_response(answer)
+
+    if asked.logprobs is None:
+        return whole()
+    entries = (asked.logprobs + 1) * sum(len(ending.samples) for ending in endings)
+    return await service.off_loop(whole, entries * _ENTRY_BYTES)
+
+
+def _add_prompt_ids(answer: Json, choices: list[Json], call: Call, form: _Format) -> None:
+    """Where vLLM puts them: a chat has one prompt, and a completion one for each choice."""
+    for choice in choices:
+        (answer if form is CHAT else choice)["prompt_token_ids"] = call.prompts[choice["index"]]
+
+
+async def _with_prompt_ids(chunks: AsyncIterator[Json], call: Call, form: _Format) -> AsyncIterator[Json]:
+    """In the first chunk of each answer."""
+    started: set[int] = set()
+    async for chunk in chunks:
+        _add_prompt_ids(chunk, [choice for choice in chunk["choices"] if choice["index"] not in started], call, form)
+        started.update(choice["index"] for choice in chunk["choices"])
+        yield chunk
 
 
 def _stream_options(options: Any) -> set[str]:
@@ -185,7 +222,7 @@ def _stream_options(options: Any) -> set[str]:
 
 
 async def _chunks(
-    call: Call, head: Json, form: _Format, show: Show, copies: int, wanted: set[str]
+    call: Call, head: Json, form: _Format, show: Show, tokens: list[TokenFields], copies: int, wanted: set[str]
 ) -> AsyncIterator[Json]:
     sent: dict[int, int] = {}
     tail: Json = {"usage": None} if wanted else {}
@@ -193,8 +230,9 @@ async def _chunks(
         text, ended = show(snapshot), snapshot.finish_reason is not None
         if "continuous_usage_stats" in wanted:  # as in vLLM, of this chunk's answer alone
             tail = {"usage": usage([snapshot])}
-        if (piece := text[sent.get(index, 0) :]) or (ended and index not in sent):
-            yield head | {"choices": [_choice(index, form.as_piece(piece, index not in sent), Snapshot())]} | tail
+        if (piece := text[sent.get(index, 0) :]) or (ended and index not in sent) or tokens[index].has_news(snapshot):
+            choice = _choice(index, form.as_piece(piece, index not in sent), Snapshot()) | tokens[index].take(snapshot)
+            yield head | {"choices": [choice]} | tail
             sent[index] = len(text)
         if ended:
             yield head | {"choices": [_choice(index, form.as_piece("", False), snapshot)]} | tail

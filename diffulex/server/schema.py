@@ -5,7 +5,7 @@ from importlib import metadata
 
 from diffulex import registry
 from diffulex.options import Option, options_of
-from diffulex.server import openai
+from diffulex.server import logprobs, openai
 from diffulex.server.body import ADD_SPECIAL_TOKENS, SUFFIX, Delivery, chat_options, sampling_options
 from diffulex.server.denoising import STREAM_MODE
 from diffulex.server.responses import Json
@@ -95,13 +95,18 @@ def _requests(service: Service) -> Json:
         name: {"enum": [*values, None], "description": "Only these values are supported."}
         for name, values in openai.NEUTRAL.items()
     }
+    v1 |= _fields([logprobs.RETURN_IDS, logprobs.TOKENS_AS_IDS])
+    for_chat, for_text = _fields([logprobs.CHAT_LOGPROBS, logprobs.TOP_LOGPROBS]), _fields([logprobs.LOGPROBS])
+    for_text["logprobs"]["anyOf"].append({"const": False})
     part = _object({"type": {"const": "text"}, "text": _TEXT})
     message = {"content": _any(_TEXT, _list(part), _NULL), "tool_calls": _any(_list(_OBJECT), _NULL)}
     message |= dict.fromkeys(("name", "tool_call_id", "reasoning_content"), _any(_TEXT, _NULL))
     return {
         "Message": _object({"role": _TEXT}, message) | {"description": "What the template leaves out is refused."},
-        "ChatCompletionRequest": _object({"messages": _MESSAGES}, v1 | chat),
-        "CompletionRequest": _object({"prompt": _any(_TEXT, _GAPPED, _list(_any(_TEXT, _GAPPED)))}, v1 | raw),
+        "ChatCompletionRequest": _object({"messages": _MESSAGES}, v1 | chat | for_chat),
+        "CompletionRequest": _object(
+            {"prompt": _any(_TEXT, _GAPPED, _list(_any(_TEXT, _GAPPED)))}, v1 | raw | for_text
+        ),
         "GenerationRequest": _object({"prompt": _any(_TEXT, _GAPPED)}, common | raw | _fields([STREAM_MODE])),
         "TokenizeRequest": _any(
             _object({"prompt": _TEXT}, model | special), _object({"messages": _MESSAGES}, model | chat)
@@ -112,19 +117,25 @@ def _requests(service: Service) -> Json:
 
 
 def _answers() -> Json:
-    def completion(content: Json) -> Json:
-        choice = _object({"index": _COUNT, **content, "finish_reason": _TEXT}, {"stop_reason": _TEXT})
+    def completion(content: Json, scores: Json, in_choice: Json, in_answer: Json) -> Json:
+        more = {"stop_reason": _TEXT, "logprobs": _any(_object(scores), _NULL), "step_map": _IDS, "token_ids": _IDS}
+        choice = _object({"index": _COUNT, **content, "finish_reason": _TEXT}, more | in_choice)
         head = {"id": _TEXT, "object": _TEXT, "created": _COUNT, "model": _TEXT}
-        return _object(head | {"choices": _list(choice), "usage": _ref("Usage")})
+        return _object(head | {"choices": _list(choice), "usage": _ref("Usage")}, in_answer)
 
+    number, prompt = {"type": "number"}, {"prompt_token_ids": _GAPPED}
+    entry = {"token": _TEXT, "logprob": number, "bytes": _IDS}
+    for_chat = {"content": _list(_object(entry | {"top_logprobs": _list(_object(entry))}))}
+    for_text = {"tokens": _list(_TEXT), "token_logprobs": _list(number), "text_offset": _IDS}
+    for_text["top_logprobs"] = _list(_OBJECT | {"additionalProperties": number})
     counts = dict.fromkeys(("prompt_tokens", "completion_tokens", "total_tokens", "nfe", "steps"), _COUNT)
     generation = dict.fromkeys(("id", "text", "full_text", "finish_reason"), _TEXT)
     generation |= {"token_ids": _IDS, "full_token_ids": _IDS, "nfe": _COUNT, "steps": _COUNT}
     load = dict.fromkeys(("running", "queue_depth", "capacity"), _COUNT)
     error = _object({"message": _TEXT, "type": _TEXT, "param": _any(_TEXT, _NULL), "code": _TEXT})
     return {
-        "ChatCompletion": completion({"message": _object({"role": _TEXT, "content": _TEXT})}),
-        "Completion": completion({"text": _TEXT}),
+        "ChatCompletion": completion({"message": _object({"role": _TEXT, "content": _TEXT})}, for_chat, {}, prompt),
+        "Completion": completion({"text": _TEXT}, for_text, prompt, {}),
         "Usage": _object(counts | {"prompt_tokens_details": _object({"cached_tokens": _COUNT})}),
         "Generation": _object(generation, {"ignored_fields": _list(_TEXT)}),
         "Tokens": _object({"tokens": _IDS, "count": _COUNT, "max_model_len": _COUNT}),

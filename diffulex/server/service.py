@@ -96,7 +96,7 @@ class Service:
         assert task is not None
         task.add_done_callback(lambda _: self._fail(call, HttpError("disconnected", "The client has left.")))
         try:
-            prompts = await unless(call.failure, self.off_loop(order.encode, order.body_bytes))
+            prompts = call.prompts = await unless(call.failure, self.off_loop(order.encode, order.body_bytes))
             if call in self._calls:  # its abort may have gone ahead
                 await unless(call.failure, asyncio.wrap_future(self.worker.add(call, prompts, self.max_branch_rows)))
         except (HttpError, UsageError) as error:

@@ -56,10 +56,11 @@ def test_a_warm_cache_a_batch_split_spans_speculation_and_preemption_change_noth
     llm = shared("fast-dllm-v2", page_size=2, max_num_batched_tokens=6, speculative_steps=2)
     [plain] = llm.generate([PROMPT], params(variant, max_tokens=9, ignore_eos=True))
     llm.add_request(PROMPT[:3], its, stream=False)
-    req_id = llm.add_request(PROMPT, its)
+    req_id, due = llm.add_request(PROMPT, its), {0, 1, 2, 4}
     while not llm.is_finished():
         for output in llm.step()[0]:
-            if output.req_id == req_id and (ours := output).steps == (0, 2, 4, -1)[output.preemptions]:
+            if output.req_id == req_id and (ours := output).steps in due:
+                due.remove(output.steps)
                 preempt(llm, req_id)
     assert ours.preemptions and ours.token_ids == plain.token_ids
     assert_same_activations(ours, alone)
@@ -114,7 +115,7 @@ def test_a_probe_can_be_trained_on_them(shared):
 
 def test_too_much_is_refused_with_its_size(shared):
     llm = shared("sdar")
-    with pytest.raises(UsageError, match=r"could take 488\.\d GiB over 4000 steps, and the limit is 2\.0 GiB"):
+    with pytest.raises(UsageError, match=r"could take 1916\.9 GiB over 4000 steps, and the limit is 2\.0 GiB"):
         llm.generate([PROMPT], params("semi_ar", max_tokens=4000, output_attentions=[0, 1]))
     with pytest.raises(UsageError, match="output_attentions holds 2, but this model's run from 0 to 1"):
         llm.generate([PROMPT], SamplingParams(output_attentions=[2]))

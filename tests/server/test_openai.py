@@ -120,13 +120,13 @@ def test_an_unsupported_field_is_named_and_disturbs_no_stream(server, llm, chat)
     server.step()
     path, asked = ("/v1/chat/completions", {"messages": MESSAGES}) if chat else ("/v1/completions", {"prompt": "a"})
     unsupported = [
-        ("logprobs", True),
-        ("logprobs", 0),
+        ("logprobs", 0 if chat else True),
+        ("logprobs", 21),
         ("prompt_logprobs", 1),
         ("top_logprobs", 3),
         ("echo", True),
         ("best_of", 2),
-        ("suffix", "."),
+        ("output_attentions", [0]),
         ("presence_penalty", 0.5),
         ("frequency_penalty", 1),
         ("logit_bias", {"5": 100}),
@@ -150,6 +150,7 @@ def test_an_unsupported_field_is_named_and_disturbs_no_stream(server, llm, chat)
 
 def test_values_that_ask_for_nothing_are_accepted(client):
     neutral = {"n": 1, "presence_penalty": 0.0, "logprobs": False, "logit_bias": {}, "stop": None, "user": "me"}
+    assert client.completions.create(prompt="Tom", suffix="", **neutral, **GREEDY).choices[0].logprobs is None
     answer = client.chat.completions.create(messages=MESSAGES, response_format={"type": "text"}, **neutral, **GREEDY)
     assert answer.usage.completion_tokens > 0
 

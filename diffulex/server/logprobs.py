@@ -1,0 +1,105 @@
+"""An answer's tokens and their log-probabilities, in OpenAI's shapes and with vLLM's additions."""
+
+import codecs
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from diffulex.options import Option
+from diffulex.sequence import Sample
+from diffulex.server.body import Body
+from diffulex.server.call import Snapshot
+from diffulex.server.encoding import Encoder
+from diffulex.server.errors import invalid
+from diffulex.server.responses import Json
+
+_MOST = 20
+_LOWEST = -9999.0
+"""OpenAI's value for a token whose log-probability isn't given. JSON has no NaN and no infinity."""
+
+LOGPROBS = Option("logprobs", int, None, True, (), "Give each token's log-probability, and this many best.", 0, _MOST)
+CHAT_LOGPROBS = Option("logprobs", bool, False, False, (), "Give each token's log-probability.")
+TOP_LOGPROBS = Option("top_logprobs", int, 0, False, (), "With logprobs, list this many best tokens.", 0, _MOST)
+RETURN_IDS = Option("return_token_ids", bool, False, False, (), "Give the ids of the prompt and of the answer.")
+TOKENS_AS_IDS = Option("return_tokens_as_token_ids", bool, False, False, (), "Name tokens as token_id:123.")
+
+
+@dataclass(frozen=True)
+class Asked:
+    is_chat: bool
+    logprobs: int | None
+    """As in `SamplingParams`."""
+    ids: bool
+    tokens_as_ids: bool
+
+    @classmethod
+    def of(cls, body: Body, is_chat: bool) -> Self:
+        if is_chat:
+            is_on, best = body.take_option(CHAT_LOGPROBS), body.take_option(TOP_LOGPROBS)
+            if best and not is_on:
+                raise invalid("top_logprobs", "top_logprobs needs logprobs to be true.")
+            count = best if is_on else None
+        else:  # false is left to the fields that ask for nothing
+            count = None if body.left.get("logprobs") is False else body.take_option(LOGPROBS)
+        return cls(is_chat, count, body.take_option(RETURN_IDS), body.take_option(TOKENS_AS_IDS))
+
+
+class TokenFields:
+    """The fields about the tokens of one answer. Each call covers those that came since the last."""
+
+    def __init__(self, asked: Asked, encoder: Encoder, skips_special_tokens: bool) -> None:
+        self._asked, self._encoder, self._skips = asked, encoder, skips_special_tokens
+        self._given = self._offset = 0
+        self._characters = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def take(self, snapshot: Snapshot) -> Json:
+        fields: Json = {}
+        start, self._given = self._given, len(snapshot.completion_ids)
+        if self._asked.ids:
+            fields["token_ids"] = snapshot.completion_ids[start:]
+        if self._asked.logprobs is not None:
+            samples = snapshot.samples[start:]
+            fields["logprobs"] = self._for_chat(samples) if self._asked.is_chat else self._for_text(samples)
+            fields["step_map"] = [sample.step for sample in samples]
+        return fields
+
+    def has_news(self, snapshot: Snapshot) -> bool:
+        return (self._asked.ids or self._asked.logprobs is not None) and len(snapshot.completion_ids) > self._given
+
+    def _for_chat(self, samples: Sequence[Sample]) -> Json:
+        def entry(token: int, logprob: float) -> Json:
+            return {"token": self._name(token), "logprob": _finite(logprob), "bytes": [*self._encoder.bytes_of(token)]}
+
+        content = [
+            entry(each.token, each.logprob) | {"top_logprobs": [entry(*best) for best in each.top_logprobs.items()]}
+            for each in samples
+        ]
+        return {"content": content, "refusal": None}
+
+    def _for_text(self, samples: Sequence[Sample]) -> Json:
+        listed = (each.top_logprobs | {each.token: each.logprob} for each in samples)  # OpenAI lists the token's own
+        return {
+            "tokens": [self._name(each.token) for each in samples],
+            "token_logprobs": [_finite(each.logprob) for each in samples],
+            "top_logprobs": [{self._name(token): _finite(value) for token, value in best.items()} for best in listed],
+            "text_offset": [self._advance(each.token) for each in samples],
+        }
+
+    def _name(self, token: int) -> str:
+        if self._asked.tokens_as_ids:
+            return f"token_id:{token}"
+        spelt = self._encoder.bytes_of(token)
+        try:
+            return spelt.decode()
+        except UnicodeDecodeError:  # it is part of a character
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelt)
+
+    def _advance(self, token: int) -> int:
+        """Gives where the token starts in the answer's text."""
+        start, text = self._offset, self._characters.decode(self._encoder.bytes_of(token))
+        self._offset += len(self._encoder.without_special_tokens(text, ended=True) if self._skips else text)
+        return start
+
+
+def _finite(logprob: float) -> float:
+    return logprob if logprob > _LOWEST else _LOWEST
