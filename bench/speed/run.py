@@ -147,7 +147,7 @@ class Bench:
             contenders[GREEDY] = timed(lambda prompts: greedy.generate(llm, [prompt[::-1] for prompt in prompts]))
         if variant.is_float and {TRANSFORMERS, TRANSFORMERS_BATCHED} & set(rivals):
             stock = StockLoop(shape, folder, device, dtype)
-            stock.batched(dataclasses.replace(work, steps_per_block=1), prompts[:1])
+            stock.batched(dataclasses.replace(work, answers=1, steps_per_block=1), prompts[:1])
             loops = {TRANSFORMERS: stock.one_at_a_time, TRANSFORMERS_BATCHED: stock.batched}
             contenders |= {name: timed(functools.partial(loops[name], work)) for name in rivals if name in loops}
         if FLOOR in rivals:

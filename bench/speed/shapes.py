@@ -70,7 +70,17 @@ SHAPES = {
     "135M": Shape(
         _config(576, 1536, 30, (9, 3, 64), 49152),
         "qwen3",
-        ("block-32", "sampled", "block-4", "shared-prefix", "full-attention", "ten-requests", "host", "memory"),
+        (
+            "block-32",
+            "sampled",
+            "rollouts",
+            "block-4",
+            "shared-prefix",
+            "full-attention",
+            "ten-requests",
+            "host",
+            "memory",
+        ),
         in_all_formats=True,
     ),
     "1.7B": Shape(_config(2048, 6144, 28, (16, 8, 128), 151936), "qwen3"),

@@ -35,6 +35,7 @@ class StockLoop:
     @torch.inference_mode()
     def batched(self, work: Work, prompts: Tokens) -> Tokens:
         ids = torch.tensor([prompt + [MASK] * work.tokens for prompt in prompts], device=self._device)
+        ids = ids.repeat_interleave(work.answers, 0)
         first, stored, cache = len(prompts[0]), 0, DynamicCache()
         for start in range(first, work.length, work.block):
             end = start + work.block

@@ -22,6 +22,8 @@ RIVALS = (TRANSFORMERS, TRANSFORMERS_BATCHED, FLOOR, LLAMA_CPP, GREEDY)
 @dataclass(frozen=True, kw_only=True)
 class Work:
     requests: int = 1
+    answers: int = 1
+    """For each request's prompt. More than one are rollouts, which come with their log-probabilities."""
     shared: int = 0
     """Tokens that all prompts start with."""
     prompt: int = 128
@@ -44,6 +46,7 @@ class Work:
 
     def describe(self) -> str:
         requests = "1 request" if self.requests == 1 else f"{self.requests} requests"
+        requests += f" of {self.answers} answers" * (self.answers > 1)
         prompt = f"{self.shared} shared + {self.prompt}" if self.shared else self.prompt
         blocks = f"block {self.block} in {self.steps_per_block} steps"
         sampling = f", temperature {self.temperature:g}, top-p {self.top_p or 1:g}" if self.temperature else ""
@@ -62,11 +65,14 @@ class Work:
             "block_size": self.block,
             "steps_per_block": self.steps_per_block,
             "max_model_len": self.length,
-            "max_num_reqs": self.requests,
+            "max_num_reqs": self.requests * self.answers,
         }
 
     def params(self) -> SamplingParams:
-        return SamplingParams(temperature=self.temperature, top_p=self.top_p, max_tokens=self.tokens, ignore_eos=True)
+        logprobs = 0 if self.answers > 1 else None
+        return SamplingParams(
+            self.temperature, self.tokens, ignore_eos=True, n=self.answers, logprobs=logprobs, top_p=self.top_p
+        )
 
     def generate(self, llm: Diffulex, prompts: Tokens) -> Tokens:
         outputs = llm.generate(prompts, self.params(), use_tqdm=False)
@@ -78,6 +84,9 @@ class Work:
 WORKS = {
     "block-32": Work(),
     "sampled": Work(temperature=1.0, top_p=0.95, rivals=(GREEDY, TRANSFORMERS)),
+    "rollouts": Work(
+        requests=4, answers=8, tokens=32, steps_per_block=4, temperature=1.0, top_p=0.95, rivals=(TRANSFORMERS_BATCHED,)
+    ),
     "block-4": Work(block=4, steps_per_block=2),
     "shared-prefix": Work(requests=16, shared=640, prompt=64, rivals=(TRANSFORMERS, TRANSFORMERS_BATCHED, FLOOR)),
     "full-attention": Work(block=64, steps_per_block=4, full_attention=True, rivals=(TRANSFORMERS, FLOOR, LLAMA_CPP)),

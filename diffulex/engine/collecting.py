@@ -45,16 +45,16 @@ class Collector:
                 + _ADVICE
             )
 
-    def ask(self, span: Span, index: int, first_row: int, shift: int) -> Ask:
+    def ask(self, span: Span, index: int, first_row: int) -> Ask:
         """Of the request's own span, which has this index in the batch and starts at this row."""
-        wanted = set(self._positions(span, shift))
+        wanted = set(self._positions(span))
         rows = [row for row, position in enumerate(span.rows, first_row) if position in wanted]
         layers = (frozenset(each.values() if rows else ()) for each in (self._hidden_states, self._attentions))
         return Ask(index, torch.tensor(rows, dtype=torch.int64), *layers)
 
-    def take(self, span: Span, shift: int, seen: Seen, is_last: bool) -> str | None:
+    def take(self, span: Span, seen: Seen, is_last: bool) -> str | None:
         """The span has run. Gives why the request must end, if it holds too much."""
-        if positions := self._positions(span, shift):
+        if positions := self._positions(span):
             self._parts.append((positions, seen))
         if not is_last:
             return None
@@ -72,10 +72,10 @@ class Collector:
     def preempt(self) -> None:
         self._parts = []
 
-    def _positions(self, span: Span, shift: int) -> list[int]:
+    def _positions(self, span: Span) -> list[int]:
         end = span.forward.end if _is_step(span.forward) else span.forward.final
         fresh = {position for position in span.stored if self._final <= position < end}
-        return sorted(fresh.union(max(0, position - shift) for position in span.predict))
+        return sorted(fresh.union(max(0, position - span.shift) for position in span.predict))
 
     @torch.inference_mode(False)  # or a probe couldn't be trained on them
     def _joined(self, parts: list[tuple[list[int], Seen]], span: Span) -> Activations:

@@ -153,7 +153,7 @@ class Engine:
         asks, index, starts = [], 0, batch.starts.tolist()
         for request, step, _, _ in pieces:
             assert request.collector is not None
-            asks.append(request.collector.ask(step.spans[0], index, starts[index], self.sampler.shift))
+            asks.append(request.collector.ask(step.spans[0], index, starts[index]))
             index += len(step.spans)
         hidden, seen = self.runner.probe(batch, asks)
         for piece, own in zip(pieces, seen, strict=True):

@@ -115,6 +115,8 @@ class Intake:
             job.error = job.blame(error)
         self._check_fit(job)
         if params.output_hidden_states or params.output_attentions:
+            if model.offers is not None:
+                raise UsageError("A torch module of your own gives no activations. Put hooks on the module instead.")
             job.collector = Collector(seq, strategy, job.extent, model.architecture)
             job.speculative_steps = 0  # most guesses are dropped, and their activations would be made for nothing
         return job

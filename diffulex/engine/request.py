@@ -43,7 +43,7 @@ class Request:
         """The pages below have been offered to the prefix cache."""
         self.speculative_steps = job.speculative_steps
         self.collector = job.collector
-        self._watched, self._blame, self._shift = job.watched, job.blame, shift
+        self._watched, self._blame = job.watched, job.blame
         self._stopper = Stopper(job.seq, self.output, decode, job.watched)
         self._last: Prediction | None = None
         self._idle_forwards = self._most_filled = 0
@@ -80,7 +80,7 @@ class Request:
         output.positions_computed += piece.step.size + sum(guess.size for guess in piece.guesses)
         output.new_tokens = 0
         collector, seen = self.collector, piece.step.seen
-        if collector and seen and (excess := collector.take(own, self._shift, seen, piece.is_last)):
+        if collector and seen and (excess := collector.take(own, seen, piece.is_last)):
             self.fail(excess)
             return []
         if not piece.is_last:

@@ -88,6 +88,12 @@ def test_the_command_writes_a_table_results_and_a_trace(tmp_path, capsys, monkey
     assert any(event["name"] == "aten::linear" for event in json.loads((tmp_path / "b").read_text())["traceEvents"])
 
 
+def test_rollouts_are_as_many_in_the_engine_as_in_transformers(tmp_path):
+    work = dataclasses.replace(SMALL, answers=3, rivals=WORKS["rollouts"].rivals)
+    timing = Bench(TINY, tmp_path, "cpu", "float32", 1).race(work, RIVALS).timings["transformers-batched"]
+    assert timing.answers == timing.agreeing == 6 and work.describe().startswith("2 requests of 3 answers")
+
+
 def test_sampling_is_timed_beside_greedy_decoding_and_transformers(monkeypatch, capsys):
     sampled = WORKS["sampled"]
     small = dataclasses.replace(SMALL, temperature=sampled.temperature, top_p=sampled.top_p, rivals=sampled.rivals)
