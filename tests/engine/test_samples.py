@@ -8,13 +8,14 @@ import pytest
 import torch
 
 from diffulex import Forward, SamplingParams, Strategy, UsageError, Wants
-from support import EOS, MASK, load, preempt, script
-from support.pairs import every_pair, params
+from support import DECODE_FILES, EOS, MASK, decode_file, load, load_for, preempt, run_golden, script
+from support.pairs import VARIANTS, every_pair, params
 from support.stock import run_stock, stock
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*not trained for")
 
 PROMPTS = [[17, 250, 3, 99, 141, 58, 188, 7, 31, 200], [5, 6, 7]]
+IN_PAIRS = {strategy for strategy, _ in VARIANTS.values()}
 
 
 def replayed(name, prompt, output, step, temperature, block):
@@ -179,3 +180,13 @@ def test_a_token_other_than_the_drawn_one_never_gets_its_value():
     assert (output.completion_ids, output.step_map) == ([11, 10, 99], [1, 2, 2])
     assert output.logprobs == pytest.approx([math.log(0.2), math.log(0.6), math.nan], abs=1e-4, nan_ok=True)
     assert [list(best) for best in output.top_logprobs] == [[10], [10], []]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in DECODE_FILES if name.partition(".")[0] not in IN_PAIRS])
+def test_the_other_strategies_keep_their_tokens_and_give_every_value(name):
+    file = decode_file(name)
+    with load_for(file) as llm:
+        for output in run_golden(llm, file["cases"][:2], logprobs=0, output_attentions=[-1]):
+            assert [sample.token for sample in output.samples] == output.completion_ids
+            assert all(logprob <= 0 for logprob in output.logprobs) and len(output.activations) == output.steps
