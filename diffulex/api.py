@@ -13,10 +13,12 @@ from tqdm.auto import tqdm
 
 from diffulex.chat import ChatOptions, ChatTemplate, Messages
 from diffulex.config import Config, resolve_config
+from diffulex.engine.changes import Change, Sleep, Unload, Update
 from diffulex.engine.engine import Backend, Engine
-from diffulex.engine.intake import Intake, Job
-from diffulex.errors import UsageError
+from diffulex.engine.intake import Intake, Job, check_loaded
+from diffulex.errors import UsageError, warn
 from diffulex.loading import load_tokenizer
+from diffulex.loading.updates import Source, read_adapter, read_weights
 from diffulex.outputs import Output, Outputs, Stats
 from diffulex.parallel import start_backend
 from diffulex.params import SamplingParams
@@ -48,6 +50,8 @@ class Diffulex:
         self._watched: set[int] = set()
         self._awaited: dict[int, list[Output]] = {}  # for a request of `generate`, where that call looks for endings
         self._unreported: dict[int, Output] = {}  # what `step` has yet to give, whichever thread's step it came from
+        self._adapters: dict[str, set[int]] = {}  # with the open requests of each
+        self._is_updated = False
         self._source = model if isinstance(model, nn.Module) else os.fspath(model)
         self._load(resolve_config(self._source, options))
 
@@ -181,13 +185,71 @@ class Diffulex:
         with self._turn:
             return self._backend.stats()
 
-    def reconfigure(self, **options: Any) -> None:
-        """Become `Diffulex(model, **options)`, with an empty cache and fresh stats. Weights stay loaded if they can."""
-        config = resolve_config(self._source, options)
+    def reconfigure(self, *, model: str | os.PathLike[str] | None = None, **options: Any) -> None:
+        """Become `Diffulex(model, **options)`, with an empty cache and fresh stats. Weights stay loaded if they can.
+
+        Weights that stay keep their updates and their named adapters. A warning says when those are lost.
+        """
+        source = self._source if model is None else os.fspath(model)
+        config = resolve_config(source, options)
         with self._turn:
-            if self._open:
-                raise UsageError(f"Cannot reconfigure while {len(self._open)} requests are open.")
+            self._require_idle("reconfigure")
             self._load(config)
+            self._source = source
+
+    @property
+    def adapters(self) -> list[str]:
+        """The names of the loaded adapters."""
+        return list(self._adapters)
+
+    def load_adapter(self, name: str, source: str | os.PathLike[str] | nn.Module) -> None:
+        """Make a LoRA available as `SamplingParams(adapter=name)`. `source` is a Hub id, a folder or a peft model."""
+        if not isinstance(name, str) or not name.strip():
+            raise UsageError(f"An adapter's name must be a non-empty string, not {name!r}.")
+        weights = read_weights(source, self.config.model, "adapter")
+        if weights.adapter is None:
+            raise UsageError(f"{weights.owner} is not an adapter. Give a peft model, or the folder that it saved.")
+        with self._turn:
+            if name in self._adapters:
+                raise UsageError(f"An adapter named {name!r} is loaded already. Use update_weights, or unload it.")
+            self._backend.change(Update(weights, name))
+            self._adapters[name] = set()
+            self._renew_intake()
+
+    def unload_adapter(self, name: str) -> None:
+        """Free an adapter that no open request uses."""
+        with self._turn:
+            check_loaded(name, self._adapters)
+            if users := self._adapters[name]:
+                raise UsageError(f"Cannot unload the adapter {name!r} while {len(users)} of its requests are open.")
+            self._backend.change(Unload(name))
+            del self._adapters[name]
+            self._renew_intake()
+
+    def update_weights(self, source: Source, adapter: str | None = None) -> None:
+        """Write new weights in place, and empty the prefix cache. Nothing is written unless every tensor fits.
+
+        `source` is a folder, a Hub id, a transformers or peft model, or any subset of (checkpoint name, tensor) pairs.
+        It goes to the named `adapter`. Without one, a LoRA goes to the engine's own adapter, and the rest to the base.
+        """
+        weights = read_weights(source, self.config.model, "checkpoint" if adapter is None else "adapter")
+        with self._turn:
+            self._require_idle("update the weights")
+            if adapter is not None:
+                check_loaded(adapter, self._adapters)
+            self._backend.change(Update(weights, adapter))
+            self._is_updated = True
+
+    def sleep(self) -> None:
+        """Lend the device's memory to a trainer: drop the K/V and the graphs, and move a GPU's weights to the host.
+
+        Weights can be updated meanwhile. Requests are refused until `wake_up`.
+        """
+        self._set_asleep(True)
+
+    def wake_up(self) -> None:
+        """Take the memory back. If there is too little, this can be called again once some has been freed."""
+        self._set_asleep(False)
 
     def exit(self) -> None:
         """Abort what is open and release the model. It may be called again."""
@@ -212,21 +274,50 @@ class Diffulex:
 
     def _load(self, config: Config) -> None:
         tokenizer = load_tokenizer(config.model)
-        if self._started is not None and config.shares_weights_with(self.config):
+        if self._started is not None and self._keeps_base(config):
             try:
                 self._started.reconfigure(config, tokenizer)
             except BaseException:
                 self._close()  # its old pool is gone
                 raise
         else:
+            if self._started is not None and (self._is_updated or self._adapters):
+                warn("These settings load the weights anew, without their updates and their named adapters.")
             self._close()
             self._started = start_backend(config, tokenizer)
             _announce(config, self._started)
         self.config, self.tokenizer = config, tokenizer
-        self._intake = Intake(config, tokenizer, self._started.num_pages, self._ids)
+        self._renew_intake()
+
+    def _keeps_base(self, config: Config) -> bool:
+        """Whether the loaded weights serve the config. That may take a swap of the engine's own adapter."""
+        if not config.shares_base_with(self.config):
+            return False
+        if (own := config.model.adapter) != self.config.model.adapter:
+            swap: Change = Unload(None) if own is None else Update(read_adapter(own))
+            try:
+                self._backend.change(swap)
+            except UsageError:  # One of the two is merged, or the new one has a fault that loading will name.
+                return False
+        return True
+
+    def _renew_intake(self) -> None:
+        self._intake = Intake(self.config, self.tokenizer, self._backend.num_pages, self._ids, self._adapters)
+
+    def _require_idle(self, action: str) -> None:
+        if self._open:
+            raise UsageError(f"Cannot {action} while {len(self._open)} requests are open.")
+
+    def _set_asleep(self, asleep: bool) -> None:
+        with self._turn:
+            if asleep != (self._backend.num_pages == 0):
+                self._require_idle("sleep")
+                self._backend.change(Sleep(asleep))
+                self._renew_intake()
 
     def _close(self) -> None:
         backend, self._started = self._started, None
+        self._adapters, self._is_updated = {}, False
         if backend is not None:
             backend.close()
 
@@ -246,6 +337,8 @@ class Diffulex:
 
     def _add(self, job: Job) -> Output:
         self._open[job.id] = output = self._backend.add(job)
+        if (adapter := job.seq.params.adapter) is not None:
+            self._adapters[adapter].add(job.id)
         if job.watched:
             self._watched.add(job.id)
         return output
@@ -267,7 +360,8 @@ class Diffulex:
         req_id = output.req_id
         if output.is_finished:
             del self._open[req_id]
-            self._watched.discard(req_id)
+            for requests in (self._watched, *self._adapters.values()):
+                requests.discard(req_id)
         elif req_id not in self._watched:
             return
         if req_id in self._awaited:

@@ -83,11 +83,16 @@ class Config:
             warn(f"{self.model.name} was not trained for the strategy {name}, only for {trained}.")
 
     def shares_weights_with(self, other: "Config") -> bool:
+        return self.shares_base_with(other) and self.model.adapter == other.model.adapter
+
+    def shares_base_with(self, other: "Config") -> bool:
+        """Whether they differ at most in adapters that were not asked to be merged."""
         mine, theirs = vars(self.options), vars(other.options)
-        same_files = all(
-            vars(self.model)[n] == vars(other.model)[n] for n in ("location", "architecture", "adapter", "code")
+        files = ("location", "architecture", "code", *["adapter"] * self.options.pre_merge_lora)
+        same_files = all(vars(self.model)[name] == vars(other.model)[name] for name in files)
+        return same_files and all(
+            mine[name] == theirs[name] for name in options_of(WeightOptions).keys() - {"lora_path"}
         )
-        return same_files and all(mine[name] == theirs[name] for name in options_of(WeightOptions))
 
     def settings(self) -> dict[str, tuple[Any, str]]:
         """Each effective option with its origin: "given", "default", or what it was worked out from."""

@@ -33,6 +33,7 @@ class SamplingParams(Checked):
     speculative_steps: int | None = option(
         None, "Guessed steps in each forward. By default the engine's.", low=0, high=64
     )
+    adapter: str | None = option(None, "The name of a loaded adapter, which takes the place of the engine's own.")
     trace: bool = option(False, "Record when and why each token was written.")
     output_hidden_states: bool | Sequence[int] = option(
         False, "Keep these hidden states of every step, or all. 0 is the embedding, and -1 the final norm's output."

@@ -3,6 +3,7 @@
 import re
 import runpy
 import shlex
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,7 +11,7 @@ from diffulex import SamplingParams, registry
 from diffulex.cli import main
 from diffulex.engine_options import EngineOptions
 from diffulex.options import options_of
-from support import ROOT
+from support import ROOT, checkpoint, load
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
@@ -80,3 +81,26 @@ def test_the_first_run(command, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert main(shlex.split(command)[1:]) == 0
     assert ("#### 31" if "triples" in command else "#### 15") in capsys.readouterr().out
+
+
+def test_the_rollout_function_for_trl():
+    import peft
+    from transformers import Qwen3ForCausalLM
+
+    base = Qwen3ForCausalLM.from_pretrained(checkpoint("a2d-qwen3"))
+    model = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"]))
+    names = {"llm": load("a2d-qwen3"), "SamplingParams": SamplingParams}
+    exec(blocks("cookbook/reinforcement-learning.md", "python")[-1], names)
+    trainer = SimpleNamespace(model=model, num_generations=3, temperature=1.0, max_completion_length=4)
+    rollouts = names["rollout_func"](["One", "Two"], trainer)
+    assert {len(column) for column in rollouts.values()} == {6}
+    assert list(map(len, rollouts["logprobs"])) == list(map(len, rollouts["completion_ids"]))
+
+
+@pytest.mark.slow
+def test_the_trainer_of_the_grpo_example_scores_tokens_as_the_engine_does(monkeypatch, capsys):
+    """The script asserts that itself, and in its second round after an update."""
+    monkeypatch.setattr("sys.argv", ["grpo.py", "--rounds", "2", "--problems", "4"])
+    policy = runpy.run_path(str(ROOT / "examples" / "grpo.py"))["policy"]
+    assert all(factor.any() for name, factor in policy.named_parameters() if "lora_B" in name)
+    assert "After: " in capsys.readouterr().out

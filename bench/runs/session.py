@@ -2,11 +2,12 @@
 
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
 
 from diffulex import Diffulex
+from diffulex.config import Config
 from diffulex.mishaps import cause_of
 from diffulex.terminal import printable
 
@@ -29,10 +30,9 @@ class _Engines:
 
     def __call__(self, plan: RunPlan) -> Diffulex:
         with noted(self._shown) as warnings:
-            if self._llm is not None and self._llm.config.model.name == plan.config.model:
-                self._llm.reconfigure(**plan.config.engine)
+            if self._llm is not None:
+                self._llm.reconfigure(model=plan.config.model, **plan.config.engine)
             else:
-                self.close()
                 self._llm = Diffulex(plan.config.model, **plan.config.engine)
         self._warnings += warnings
         return self._llm
@@ -109,8 +109,10 @@ def _complete_all(
 
 
 def _by_weights(plans: Sequence[RunPlan]) -> list[int]:
-    """An order in which the points that share weights follow one another."""
-    first = [
-        next(i for i, other in enumerate(plans) if plan.engine.shares_weights_with(other.engine)) for plan in plans
-    ]
-    return sorted(range(len(plans)), key=first.__getitem__)
+    """An order in which the points that share a base, and then an adapter, follow one another."""
+
+    def first(shares: Callable[[Config], bool]) -> int:
+        return next(index for index, other in enumerate(plans) if shares(other.engine))
+
+    keys = [(first(plan.engine.shares_base_with), first(plan.engine.shares_weights_with)) for plan in plans]
+    return sorted(range(len(plans)), key=keys.__getitem__)

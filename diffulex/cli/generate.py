@@ -52,7 +52,8 @@ def main(argv: list[str]) -> int:
         dataclasses.replace(option, default=_DEFAULTS.get(name, option.default))
         for name, option in options_of(SamplingParams).items()
         # --speculative-steps is among the engine's flags, and so wins over a recipe's value.
-        if option.kind is not None and name not in (*PYTHON_ONLY, "n", "logprobs", "suffix", "speculative_steps")
+        if option.kind is not None
+        and name not in (*PYTHON_ONLY, "n", "logprobs", "adapter", "suffix", "speculative_steps")
     ]
     flags.add_flags(parser, "sampling", sampling, "sampling.")
     args, model, options = flags.parse_with_engine(parser, argv, default_model="demo")

@@ -1,6 +1,7 @@
 """`diffulex serve`"""
 
 import argparse
+import contextlib
 import os
 import signal
 from typing import Any
@@ -12,7 +13,7 @@ from diffulex.params import SamplingParams
 from diffulex.server.options import RequestDefaults, ServerOptions
 
 # A benchmark's seed is for its documents. As a default it would give every client the same draws.
-_NOT_FOR_REQUESTS = ("seed", "trace", "n", "logprobs")
+_NOT_FOR_REQUESTS = ("seed", "trace", "n", "logprobs", "adapter")
 
 
 def main(argv: list[str], as_module: bool = False) -> int:
@@ -39,6 +40,14 @@ def _serve(argv: list[str], as_module: bool) -> int:
         action="store_true",
         help="Where a request is silent, use the sampling settings and chat_template_kwargs of --config.",
     )
+    parser.add_argument(
+        "--lora-modules",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME=PATH",
+        help="Adapters to load, each a Hub id or a folder. A request picks one by sending its name as `model`.",
+    )
     flags.add_flags(parser, "server", options_of(ServerOptions).values(), "server.")
     flags.add_flags(parser, "profiler", options_of(ProfilerOptions).values(), "profiler.")
     add_original_flags(parser)
@@ -50,12 +59,36 @@ def _serve(argv: list[str], as_module: bool) -> int:
     if not (model := args.checkpoint or model):
         raise UsageError("Name a model, as in `diffulex serve demo`, or a recipe with --config.")
     theirs, has_config = flags.given(args, PREFIX), args.config is not None
+    adapters = _adapters(args.lora_modules, server.served_model_name or model)
+
+    def load() -> Diffulex:
+        with contextlib.ExitStack() as on_error:
+            llm = on_error.enter_context(
+                Diffulex(model, **with_original_flags(model, options, theirs, has_config, as_module))
+            )
+            for name, source in adapters.items():
+                llm.load_adapter(name, source)
+            on_error.pop_all()
+        return llm
+
     return serve(
-        lambda: Diffulex(model, **with_original_flags(model, options, theirs, has_config, as_module)),
+        load,
         server,
         Profiler(profiling) if profiling.torch_profiler_dir else None,
         _defaults(args.recipe) if args.sampling_from_config else None,
     )
+
+
+def _adapters(words: list[str], model_name: str) -> dict[str, str]:
+    adapters: dict[str, str] = {}
+    for word in words:
+        name, _, source = word.partition("=")
+        if not name.strip() or not source.strip():
+            raise UsageError(f"--lora-modules takes NAME=PATH, not {word!r}.")
+        if name == model_name or name in adapters:
+            raise UsageError(f"--lora-modules gives the name {name!r}, which the model or another adapter has.")
+        adapters[name] = source
+    return adapters
 
 
 def _defaults(recipe: Any) -> RequestDefaults:

@@ -46,12 +46,12 @@ async def chat(body: Body, service: Service) -> Response:
     openai.check_rest(body)
     call = await service.start(order, watch)
     if watch == "steps":
-        head = openai.head(service, openai.CHAT, "diffulex.chat.completion.denoise")
+        head = openai.head(service, call, openai.CHAT, "diffulex.chat.completion.denoise")
         return event_stream(_events(call, service.encoder, head, {}))
     if watch == "text":
-        return event_stream(_chunks(call, openai.head(service, openai.CHAT, openai.CHAT.chunk)))
+        return event_stream(_chunks(call, openai.head(service, call, openai.CHAT, openai.CHAT.chunk)))
     (ending,) = await call.endings()
-    head = openai.head(service, openai.CHAT, openai.CHAT.whole)
+    head = openai.head(service, call, openai.CHAT, openai.CHAT.whole)
     return json_response(head | _last_word(ending, openai.CHAT.as_answer(ending.text)))
 
 

@@ -10,6 +10,7 @@ import torch
 
 from diffulex import registry
 from diffulex.config import Config
+from diffulex.engine.changes import Change, Commit, Keeper, Sleep, Update
 from diffulex.engine.fit import describe_weights, gib
 from diffulex.engine.flatten import flatten, slots_of
 from diffulex.engine.intake import Job
@@ -20,9 +21,9 @@ from diffulex.engine.request import Piece, Request
 from diffulex.engine.runner import Runner
 from diffulex.engine.scheduler import Scheduler
 from diffulex.engine.span import Slots
+from diffulex.errors import UsageError
 from diffulex.kernels.batch import Batch
 from diffulex.kernels.pool import page_bytes
-from diffulex.models.adapters import NONE, OWN
 from diffulex.outputs import Output, Stats
 from diffulex.sampling import Sampler
 
@@ -49,33 +50,32 @@ class Backend(Protocol):
     def reconfigure(self, config: Config, tokenizer: Any) -> None:
         """Start afresh on the same weights. No request may be open."""
 
+    def change(self, change: Change) -> None:
+        """Make it on every device, or raise UsageError and change nothing. No open request may depend on it."""
+
     def close(self) -> None: ...
 
 
 class Engine:
     def __init__(self, config: Config, tokenizer: Any, runner: Runner) -> None:
         self.runner = runner
+        self._keeper = Keeper(runner)
         self.reconfigure(config, tokenizer)
 
     def reconfigure(self, config: Config, tokenizer: Any) -> None:
         self.config = config
         self.sampler: Sampler = registry.find_sampler(config.model.alignment)(config.model)
         self.runner.configure(config)
-        with torch.inference_mode():
-            if isinstance(self.runner, ModuleRunner):
-                self.num_pages = self.runner.allocate_pool(config.options.num_pages)
-            else:
-                self.num_pages = allocate_pool(self.runner, self.sampler, config.options)
-        self.description = self._describe()
-        self.scheduler = Scheduler(config.options, self.num_pages)
+        self._totals = Stats()
+        self._set_asleep(False)
         self.requests: dict[int, Request] = {}
         self._decode = functools.partial(tokenizer.backend_tokenizer.decode, skip_special_tokens=False)
-        self._totals = Stats(num_pages=self.num_pages)
 
     def add(self, job: Job) -> Output:
         job.seq.embed = self._embed
+        slots = self._keeper.slots(job.seq.params.adapter)
         shift = 1 if job.strategy.needs_shift else self.sampler.shift
-        request = Request(job, self._decode, self.config.options.page_size, shift, self._slots(job))
+        request = Request(job, self._decode, self.config.options.page_size, shift, slots)
         self.requests[job.id] = request
         self.scheduler.add(request)
         return request.output
@@ -120,11 +120,48 @@ class Engine:
             stats.count(output)
         return stats
 
+    def change(self, change: Change) -> None:
+        self.prepare(change)()
+
+    def prepare(self, change: Change) -> Commit:
+        """Check the change, and give the function that makes it."""
+        if isinstance(change, Sleep):
+            return functools.partial(self._set_asleep, True) if change.asleep else self._wake
+        write, is_new = (
+            self._keeper.prepare(change),
+            isinstance(change, Update) and not self._keeper.holds(change.adapter),
+        )
+
+        def commit() -> None:
+            if not is_new:
+                self.scheduler.pool.forget_all()  # first, since the writing may be interrupted
+            write()
+
+        return commit
+
     def close(self) -> None:
         self.runner.close()
 
-    def _slots(self, job: Job) -> Slots:
-        return Slots(OWN, NONE if OWN in self.runner.slots else OWN, self.runner.merged)
+    def _wake(self) -> None:
+        try:
+            self._set_asleep(False)
+        except (UsageError, torch.OutOfMemoryError) as error:
+            self._set_asleep(True)
+            raise UsageError(f"The engine can't wake up, and is still asleep. {error}") from error
+
+    def _set_asleep(self, asleep: bool) -> None:
+        """Waking sizes a new pool, from the memory that is free by then."""
+        options = self.config.options
+        self.runner.set_asleep(asleep)
+        with torch.inference_mode():
+            if asleep:
+                self.num_pages = 0
+            elif isinstance(self.runner, ModuleRunner):
+                self.num_pages = self.runner.allocate_pool(options.num_pages)
+            else:
+                self.num_pages = allocate_pool(self.runner, self.sampler, options)
+        self._totals.num_pages, self.description = self.num_pages, self._describe()
+        self.scheduler = Scheduler(options, self.num_pages)
 
     def _describe(self) -> str:
         runner, options = self.runner, self.config.options

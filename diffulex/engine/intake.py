@@ -3,6 +3,7 @@
 import itertools
 import logging
 import operator
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,8 +66,22 @@ def require_infilling(strategy: Strategy[Any]) -> None:
         )
 
 
+def check_loaded(adapter: object, loaded: Collection[str]) -> None:
+    if not isinstance(adapter, str) or adapter not in loaded:
+        others = f"These are: {', '.join(map(repr, loaded))}." if loaded else "Give it to load_adapter first."
+        raise UsageError(f"No adapter named {adapter!r} is loaded. {others}", field="adapter")
+
+
 class Intake:
-    def __init__(self, config: Config, tokenizer: Any, num_pages: int, ids: "itertools.count[int]") -> None:
+    def __init__(
+        self,
+        config: Config,
+        tokenizer: Any,
+        num_pages: int,
+        ids: "itertools.count[int]",
+        adapters: Collection[str] = (),
+    ) -> None:
+        self._adapters = tuple(adapters)
         self._config = config
         self._tokenizer = tokenizer
         self._num_pages = num_pages
@@ -82,6 +97,10 @@ class Intake:
     def __call__(self, prompt: Prompt, params: SamplingParams, watched: bool = True) -> Job:
         if not isinstance(params, SamplingParams):
             raise UsageError(f"Expected SamplingParams, not {type(params).__name__}.")
+        if not self._num_pages:
+            raise UsageError("The engine is asleep. Call wake_up first.")
+        if params.adapter is not None:
+            check_loaded(params.adapter, self._adapters)
         model, max_len = self._config.model, self._config.max_model_len
         if params.n > 1:
             raise UsageError(

@@ -73,6 +73,11 @@ class ModuleRunner(Runner):
         with self._running():
             return table(self.upload(ids))
 
+    def set_asleep(self, asleep: bool) -> None:
+        """A module of the user's own stays where it is, since it may be the one in training."""
+        if getattr(self.config.model.architecture, "module", None) is None:
+            super().set_asleep(asleep)
+
     def close(self) -> None:
         vars(self).pop("_module", None)
         super().close()

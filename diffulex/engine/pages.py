@@ -57,6 +57,9 @@ class PagePool:
                 del self._idle[page]
                 heapq.heappush(self._free, page)
 
+    def forget_all(self) -> None:
+        self.forget(list(self._keys))
+
     def release(self, pages: "array[int]") -> None:
         # Last page first, so that it is evicted first: a page is useless without the ones before it.
         for page in reversed(pages):

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -16,9 +16,11 @@ from diffulex.kernels import Experts, Linear, Pool, select_ops
 from diffulex.kernels.batch import Batch, upload
 from diffulex.kernels.selfcheck import Comparison, Heads, Mixture
 from diffulex.loading import load_model
-from diffulex.models.adapters import OWN
+from diffulex.loading.updates import Base, fitted
+from diffulex.models.adapters import OWN, Factors, Size
 from diffulex.models.decoder import Decoder
 from diffulex.models.shard import WHOLE, Shard
+from diffulex.models.weights import Weights
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _GPU_HEADROOM = 2**30
@@ -37,6 +39,9 @@ class Runner:
         self.ops = select_ops(self.device, options.kernels, self.dtype)
         self.pool: Pool | None = None
         self._graphs: Graphs | None = None
+        self._new_recorder: Callable[[], Recorder] | None = None
+        self._home = self.device
+        """Where the weights are."""
         self.model = self._load(config, shard)
         self.merged = self.model.merged if config.model.adapter else None
         """Why the engine's own adapter can't be switched off, if it can't."""
@@ -77,24 +82,41 @@ class Runner:
 
     def capture(self, record: Recorder | None = None) -> None:
         """Record graphs over the present pool. `forward` replays them from then on."""
-        assert self.pool is not None, "allocate() comes first"
+        self._new_recorder = cuda_recorder if record is None else lambda: record
+        self._record()
+
+    def write_adapter(self, slot: int, sizes: Mapping[str, Size], factors: Factors) -> None:
+        """Give the slot these sizes, and write these of its factors."""
         with self._running():
-            self._graphs = Graphs(
-                self._forward,
-                self.pool,
-                record or cuda_recorder(),
-                hidden_size=self.config.model.hidden_size,
-                max_rows=self.config.options.max_num_batched_tokens,
-                max_requests=self.config.options.max_num_reqs,
-                max_keys=self.max_keys,
-                adapted=bool(self.slots),
-            )
+            moved = [layer.reserve(slot, sizes) for layer in self.model.linears]
+            for layer in self.model.linears:
+                layer.write(slot, factors)
+        self.slots = self.slots | {slot} if sizes else self.slots - {slot}
+        if any(moved):
+            self._graphs = None  # The next forward records them again, however many adapters come before it.
+
+    def write_base(self, base: Base) -> None:
+        source = fitted("The update", base, self.model)
+        coded = {name: tensor.coded for name, tensor in source.stored.items() if tensor.coded}
+        with self._running():
+            Weights(source, self._home, self.dtype, self.model.shard, coded=coded).rewrite(self.model.places)
+
+    def set_asleep(self, asleep: bool) -> None:
+        """Asleep, it has no pool, and the weights of a GPU are in the host's memory. Waking brings the weights back."""
+        if self.device.type == "cuda":
+            self._home = torch.device("cpu") if asleep else self.device
+            self._graphs = None
+            with torch.inference_mode(False):
+                self.model.to(self._home)
+        self._release()
 
     def forward(self, batch: Batch) -> Tensor:
         """The hidden states of `batch.rows`. The batch is on the CPU.
 
         Where the head is adapted, a last column has each row's slot, which so follows the row to `logits`.
         """
+        if self._graphs is None and self._new_recorder is not None:
+            self._record()
         with self._running():
             hidden = None if self._graphs is None else self._graphs.run(batch)
             hidden = self._forward(batch.to(self.device)) if hidden is None else hidden
@@ -185,6 +207,20 @@ class Runner:
                 heads, mixtures, info.hidden_size, info.vocab_size, options.page_size, matrices, options.kv_cache_dtype
             )
 
+    def _record(self) -> None:
+        assert self.pool is not None and self._new_recorder is not None, "allocate() comes first"
+        with self._running():
+            self._graphs = Graphs(
+                self._forward,
+                self.pool,
+                self._new_recorder(),
+                hidden_size=self.config.model.hidden_size,
+                max_rows=self.config.options.max_num_batched_tokens,
+                max_requests=self.config.options.max_num_reqs,
+                max_keys=self.max_keys,
+                adapted=bool(self.slots),
+            )
+
     def _forward(self, batch: Batch) -> Tensor:
         assert self.pool is not None, "allocate() comes first"
         return self.model(batch, self.ops.attention(batch, self.pool))
@@ -196,7 +232,7 @@ class Runner:
         return torch.cat([hidden, self.upload(slots).to(hidden.dtype)[:, None]], 1)
 
     def _release(self) -> None:
-        self._graphs = self.pool = None
+        self._graphs = self._new_recorder = self.pool = None
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 

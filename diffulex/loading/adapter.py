@@ -9,6 +9,7 @@ from diffulex.loading.checkpoint import ADAPTER_FILES, open_adapter
 from diffulex.loading.files import read_config
 from diffulex.loading.tensor_files import unwrapped
 from diffulex.models.architecture import Architecture
+from diffulex.models.config_file import ConfigFile
 from diffulex.models.info import AdapterInfo, Location
 
 if TYPE_CHECKING:
@@ -21,9 +22,12 @@ _NAMING_MODULES = ("target_modules", "exclude_modules", "modules_to_save", "targ
 
 
 def inspect_adapter(location: Location) -> AdapterInfo:
+    return adapter_info(location, read_config(location.folder / ADAPTER_CONFIG))
+
+
+def adapter_info(location: Location, config: ConfigFile) -> AdapterInfo:
     import peft
 
-    config = read_config(location.folder / ADAPTER_CONFIG)
     config.expect(peft_type="LORA")
     config.whole("r"), config.number("lora_alpha")  # peft would take its defaults
     known = {field.name for field in dataclasses.fields(peft.LoraConfig)}

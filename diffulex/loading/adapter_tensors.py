@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from diffulex.errors import UsageError
-from diffulex.loading.checkpoint import Tensors, open_adapter
+from diffulex.loading.checkpoint import Tensors
 from diffulex.loading.tensor_files import Stored
 from diffulex.models.architecture import Architecture
-from diffulex.models.info import AdapterInfo
 from diffulex.models.source import some_of
 
 if TYPE_CHECKING:
@@ -34,8 +33,8 @@ class AdapterTensors:
     """The copies that weren't trained. peft saves the embedding and the head in case they were resized."""
 
 
-def sort_tensors(info: AdapterInfo, config: "LoraConfig", base: Tensors, architecture: Architecture) -> AdapterTensors:
-    files, names = open_adapter(info.location), architecture.names
+def sort_tensors(files: Tensors, config: "LoraConfig", base: Tensors, architecture: Architecture) -> AdapterTensors:
+    names = architecture.names
     if not files.names:
         raise UsageError(f"{files.owner} holds no tensors.")
     own, left = AdapterTensors(files.owner), []

@@ -27,7 +27,7 @@ from diffulex.models.family import Family
 from diffulex.models.info import AdapterInfo, Location, ModelInfo, Scheme
 from diffulex.models.module import ModuleArchitecture
 
-_SMALL_FILES = ("config.json", "generation_config.json", MODELOPT_CONFIG, ADAPTER_CONFIG, *TOKENIZER_FILES)
+SMALL_FILES = ("config.json", "generation_config.json", MODELOPT_CONFIG, ADAPTER_CONFIG, *TOKENIZER_FILES)
 _DTYPES: dict[str, DType] = {"float32": "float32", "float16": "float16"}
 
 
@@ -89,7 +89,7 @@ def _info(
     # Added tokens may leave a gap in the ids, which the tokenizer's length doesn't count.
     num_tokens = max(len(tokenizer), max(tokenizer.added_tokens_decoder, default=0) + 1)
     if adapter:
-        _check_base(adapter, location, config)
+        check_base(adapter, location, config)
         architecture = adapted_architecture(architecture, adapter, new_tokenizer=tokenizer_location != location)
     strategies = (*(s for key, s in family.keyed_strategies if key in config), *_trained_strategies(family, adapter))
 
@@ -137,7 +137,7 @@ def _info(
 
 def _model_and_adapter(model: str, options: EngineOptions) -> tuple[Location, AdapterInfo | None]:
     """A trainer's output may be given as the model, even where it is an adapter. Then its config names the base."""
-    location = locate(model, "model", _SMALL_FILES, options.revision)
+    location = locate(model, "model", SMALL_FILES, options.revision)
     if (location.folder / ADAPTER_CONFIG).exists() and not has_weights(location):
         if options.lora_path is not None:
             raise UsageError(f"{model} is an adapter, and so is lora_path. Give the base model and one adapter.")
@@ -147,8 +147,8 @@ def _model_and_adapter(model: str, options: EngineOptions) -> tuple[Location, Ad
         if (location.folder / ADAPTER_CONFIG).exists():
             warn(f"{model} holds an adapter beside its weights. It is applied only if you give it as lora_path too.")
         return location, None
-    lora = location if options.lora_path == model else locate(options.lora_path, "adapter", _SMALL_FILES[3:])
-    _require(lora, ADAPTER_CONFIG, "an adapter")
+    lora = location if options.lora_path == model else locate(options.lora_path, "adapter", SMALL_FILES[3:])
+    require(lora, ADAPTER_CONFIG, "an adapter")
     return location, inspect_adapter(lora)
 
 
@@ -168,7 +168,7 @@ def _base_of(adapter: AdapterInfo) -> Location:
     if not is_folder and "/" not in name:
         raise UsageError(f"{adapter.location.name} is an adapter, and doesn't say where its base is. {advice}")
     try:
-        return locate(name, "model", _SMALL_FILES, None if is_folder else adapter.settings.get("revision"))
+        return locate(name, "model", SMALL_FILES, None if is_folder else adapter.settings.get("revision"))
     except UsageError as error:
         raise UsageError(f"{adapter.location.name} is an adapter for {name}. {advice} {error}") from None
 
@@ -182,7 +182,7 @@ def _tokenizer_location(model: Location, adapter: AdapterInfo | None, given: str
     return model
 
 
-def _require(location: Location, file: str, kind: str) -> None:
+def require(location: Location, file: str, kind: str) -> None:
     if not (location.folder / file).exists():
         folders = {*location.folder.glob("checkpoint-*"), *(path.parent for path in location.folder.glob(f"*/{file}"))}
         inside = sorted((path.name for path in folders), key=lambda name: (len(name), name))
@@ -191,7 +191,7 @@ def _require(location: Location, file: str, kind: str) -> None:
 
 
 def _model_config(location: Location) -> ConfigFile:
-    _require(location, "config.json", "a checkpoint")
+    require(location, "config.json", "a checkpoint")
     return read_config(location.folder / "config.json")
 
 
@@ -215,7 +215,7 @@ def _trained_strategies(family: Family, adapter: AdapterInfo | None) -> tuple[st
     return tuple(dict.fromkeys((mentioned or family.strategies) + family.adapter_strategies))
 
 
-def _check_base(adapter: AdapterInfo, model: Location, config: ConfigFile) -> None:
+def check_base(adapter: AdapterInfo, model: Location, config: ConfigFile) -> None:
     def letters(name: str) -> str:
         return re.sub(r"[\W_]", "", short_name(name))
 

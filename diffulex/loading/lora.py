@@ -27,10 +27,10 @@ _STACKS = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
 
 
 class LoRA:
-    def __init__(self, info: AdapterInfo, checkpoint: Tensors, architecture: Architecture) -> None:
+    def __init__(self, info: AdapterInfo, own: Tensors, checkpoint: Tensors, architecture: Architecture) -> None:
         self._info, self._config, self._architecture = info, lora_config(info), architecture
         self._base = _in_order(checkpoint, architecture.names.layers, layer_order(info))
-        self._own = sort_tensors(info, self._config, self._base, architecture)
+        self._own = sort_tensors(own, self._config, self._base, architecture)
         self._changed: set[str] = set(self._own.copies)
         self._adapted: set[str] = set()
         self._latest: dict[Callable[[], Tensor], Tensor] = {}

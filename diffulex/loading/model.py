@@ -7,7 +7,7 @@ import torch
 from diffulex.errors import warn
 from diffulex.kernels import Ops
 from diffulex.kernels.formats import Kind
-from diffulex.loading.checkpoint import open_checkpoint
+from diffulex.loading.checkpoint import open_adapter, open_checkpoint
 from diffulex.loading.lora import LoRA
 from diffulex.models.architecture import Architecture
 from diffulex.models.decoder import Decoder
@@ -29,7 +29,7 @@ def load_model(
 ) -> Decoder:
     """Read this rank's share of the checkpoint and its adapter. A tensor that is missing or left over is an error."""
     source, merge_lora = open_checkpoint(info.location), merge_lora and not info.has_draft_adapter
-    lora = LoRA(info.adapter, source, info.architecture) if info.adapter else None
+    lora = LoRA(info.adapter, open_adapter(info.adapter.location), source, info.architecture) if info.adapter else None
     adapted = lora.source if lora else source
     # An adapter that can't run beside a matrix has put a float one in its place.
     lost = dict.fromkeys(n for n, t in source.stored.items() if t.coded and not t.coded.format.is_float)

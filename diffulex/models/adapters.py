@@ -23,6 +23,8 @@ NONE = -1
 """A slot that is always empty."""
 
 Factor = Literal["down", "up", "bias"]
+Factors = Mapping[tuple[str, Factor], Tensor]
+"""Whole and unscaled, by the path of their module."""
 
 
 class Size(NamedTuple):
@@ -31,6 +33,10 @@ class Size(NamedTuple):
     rank: int
     scale: float
     has_bias: bool
+
+    def shapes(self, outputs: int, inputs: int) -> dict[Factor, tuple[int, ...]]:
+        both: dict[Factor, tuple[int, ...]] = {"down": (self.rank, inputs), "up": (outputs, self.rank)}
+        return {**both, "bias": (outputs,)} if self.has_bias else both
 
 
 class Switch:
@@ -112,6 +118,9 @@ class LoRALinear(Linear):
             low.masked_fill_(self.switch.others(self.owners[ranks], ranges), 0)
         return out.addmm_(low, self.up[:, ranks].T)
 
+    def adapted(self, slot: int) -> list[tuple["Submatrix", Size]]:
+        return [(block.part, block.size) for block in self._blocks.get(slot, ())]
+
     def reserve(self, slot: int, sizes: Mapping[str, Size]) -> bool:
         """Make room for this slot's factors, by module path, in place of what it had. True if tensors have moved."""
         blocks, first_output = list[_Block](), 0
@@ -128,17 +137,17 @@ class LoRALinear(Linear):
         self._hold({each: (self.down[ranks], self.up[:, ranks]) for each, ranks in kept.items()})
         return True
 
-    def write(self, slot: int, path: str, factor: Factor, tensor: Tensor) -> None:
-        """Take this rank's share of a whole factor, in place, and so under CUDA graphs too."""
-        for part, first_output, first_rank, size in self._blocks[slot]:
-            if part.path != path:
-                continue
+    def write(self, slot: int, factors: Factors) -> None:
+        """Take this rank's share of those that are this layer's, in place, and so under CUDA graphs too."""
+        for part, first_output, first_rank, size in self._blocks.get(slot, ()):
             (rows, columns), first = part.index, self._ranges[slot][0] + first_rank
             ranks, outputs = slice(first, first + size.rank), slice(first_output, first_output + part.size[0])
-            if factor == "down":
-                self.down[ranks] = tensor[:, columns]
-            else:
-                self.up[outputs, ranks if factor == "up" else ranks.stop] = size.scale * tensor[rows].float()
+            if (down := factors.get((part.path, "down"))) is not None:
+                self.down[ranks] = down[:, columns]
+            if (up := factors.get((part.path, "up"))) is not None:
+                self.up[outputs, ranks] = size.scale * up[rows].float()
+            if (bias := factors.get((part.path, "bias"))) is not None:
+                self.up[outputs, ranks.stop] = size.scale * bias[rows].float()
 
     def _hold(self, kept: Mapping[int, tuple[Tensor, Tensor]]) -> None:
         """Allocate for the present blocks. The slots that aren't `kept` start at zero."""

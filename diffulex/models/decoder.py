@@ -15,7 +15,7 @@ from diffulex.models.blocks import AddNorm, Build, Pass
 from diffulex.models.fusion import Fusion
 from diffulex.models.layers import Layer, SandwichLayer, SelfConditioning
 from diffulex.models.rope import Rope
-from diffulex.models.weights import Submatrix, Weights
+from diffulex.models.weights import Places, Submatrix, Weights
 
 Entering = Callable[[int, Tensor, Tensor | None], None]
 """Is shown each layer's index, and the pair that the layer is about to take."""
@@ -80,6 +80,9 @@ class Decoder(nn.Module):
         if architecture.customize is not None:
             architecture.customize(self, build)
         weights.check_all_used(architecture.names.ignored)
+        # A family may have kept only something that it made from a tensor, and that can't be rewritten.
+        held = {*self.modules(), *self.parameters()}
+        self.places: Places = {name: found for name, found in weights.places.items() if found[0][0] in held}
 
         # Past the last layer's attention, only the wanted rows go on.
         self._every_row, self._wanted_rows = Switch(), Switch()
@@ -87,9 +90,9 @@ class Decoder(nn.Module):
         late = {self.head, *last.modules()} - {last.attention.qkv_proj}
         if isinstance(last, Layer) and last.routes_by_block:  # there the rows are dropped after the router
             late -= {last.attention.o_proj, *last.mlp.get_submodule("router").modules()}
-        for module in self.modules():
-            if isinstance(module, LoRALinear):
-                module.switch = self._wanted_rows if module in late else self._every_row
+        self.linears = tuple(module for module in self.modules() if isinstance(module, LoRALinear))
+        for linear in self.linears:
+            linear.switch = self._wanted_rows if linear in late else self._every_row
 
         self.attention_shapes: tuple[AttentionShape, ...] = tuple(layer.attention.shape for layer in layers)
         ropes = list(dict.fromkeys(layer.attention.rope for layer in architecture.layers))

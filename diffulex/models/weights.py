@@ -1,16 +1,18 @@
 """Turns a source's tensors into parameters: cuts out a rank's share, packs matrices, and applies an adapter."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from itertools import chain
+from itertools import accumulate, chain
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from diffulex.errors import UsageError
 from diffulex.kernels.formats import Format, Kind
-from diffulex.kernels.matrix import Matrix, chunks, frozen
+from diffulex.kernels.matrix import Matrix, Tiled, chunks, frozen
 from diffulex.models.adapters import OWN, LoRALinear
 from diffulex.models.shard import Shard
 from diffulex.models.source import Adapter, Coded, Index, LowRank, TensorSource, some_of
@@ -43,6 +45,30 @@ class Submatrix:
         return rows.stop - rows.start, columns.stop - columns.start
 
 
+class MatrixPlace(NamedTuple):
+    """Where a part of a checkpoint's matrix has gone."""
+
+    matrix: Matrix
+    start: int
+    expert: int | None
+    part: Submatrix
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.part.shape if self.part.stack is None else (self.part.stack[1], *self.part.shape)
+
+
+class VectorPlace(NamedTuple):
+    parameter: Tensor
+    start: int
+    kept: slice
+    shape: tuple[int, ...]
+
+
+Places = Mapping[str, Sequence[MatrixPlace | VectorPlace]]
+"""By the name of a checkpoint's tensor."""
+
+
 class Weights:
     """Modules ask for their parameters as they are built, so nothing is allocated twice or initialised in vain."""
 
@@ -67,6 +93,7 @@ class Weights:
         self._format = Format(quantization, rounds_inputs=True) if quantization else Format.of(dtype)
         self._coded = coded or {}
         self._used: set[str] = set()
+        self.places: defaultdict[str, list[MatrixPlace | VectorPlace]] = defaultdict(list)
         self.expanded: dict[str, Matrix] = {}
         """The matrices of a quantised checkpoint that had to be held as floats, each under the path of one part."""
 
@@ -82,7 +109,9 @@ class Weights:
         return out
 
     def vector(self, name: str, length: int, dtype: torch.dtype | None = None) -> nn.Parameter:
-        return frozen(self.copy(name, (length,), (slice(0, length),), self.empty(length, dtype=dtype)))
+        parameter = frozen(self.copy(name, (length,), (slice(0, length),), self.empty(length, dtype=dtype)))
+        self.places[name].append(VectorPlace(parameter, 0, slice(0, length), (length,)))
+        return parameter
 
     def table(self, part: Submatrix) -> Matrix:
         """An embedding, as the source has it."""
@@ -118,6 +147,18 @@ class Weights:
         if change is not None and merge:
             table = self._matrix([[embedding]], [[change]])
         return self._layer(table, [part], [change], False, self.dtype, merge)
+
+    def rewrite(self, places: Places) -> None:
+        """Write the source over the weights of a model that has been built, in place."""
+        for name in self._source.names:
+            for place in places[name]:
+                if isinstance(place, VectorPlace):
+                    length = place.kept.stop - place.kept.start
+                    self.copy(name, place.shape, (place.kept,), place.parameter[place.start : place.start + length])
+                elif self._stored_format([place.part]) == place.matrix.format:
+                    self._transfer(*place)
+                else:
+                    self._fill(*place, None)
 
     def check_all_used(self, ignored: Sequence[str]) -> None:
         left = [
@@ -166,10 +207,12 @@ class Weights:
         for index, parts in enumerate(layers):
             start = 0
             for part, change in zip(parts, changes[index], strict=True):
+                place = MatrixPlace(matrix, start, index if stacked else None, part)
+                self.places[part.path if part.stack else f"{part.path}.weight"].append(place)
                 if stored:
-                    self._transfer(matrix, start, index if stacked else None, part)
+                    self._transfer(*place)
                 else:
-                    self._fill(matrix, start, index if stacked else None, part, change)
+                    self._fill(*place, change)
                 start += part.size[0]
         if not stored and (quantized := next(filter(self._is_quantized, every), None)):
             self.expanded[quantized.path] = matrix
@@ -187,9 +230,11 @@ class Weights:
 
     def _fill(self, matrix: Matrix, start: int, expert: int | None, part: Submatrix, change: LowRank | None) -> None:
         kept, columns = part.index
-        if change is None and matrix.format.is_float:
-            out = matrix.layout.get(matrix, slice(start, start + part.size[0]), expert)["values"]
-            self._read(part, kept, columns, out)
+        if change is None and matrix.format.is_float and not isinstance(matrix.layout, Tiled):
+            planes = matrix.layout.get(matrix, slice(start, start + part.size[0]), expert)
+            self._read(part, kept, columns, planes["values"])
+            if not matrix.is_plain(planes["values"].dtype):  # An opaque layout gave a copy.
+                matrix.store(start, planes, expert)
             return
         # A file gives a stacked expert whole, however few of its rows are wanted.
         for rows in [kept] if part.stack else chunks(kept, part.shape[1]):
@@ -228,9 +273,11 @@ class Weights:
         layer = LoRALinear(matrix, offsets, parts, dtype, adds_bias)
         apart = {part.path: change for part, change in zip(parts, changes, strict=True) if change and not merged}
         layer.reserve(OWN, {path: change.size for path, change in apart.items()})
-        for path, change in apart.items():
-            for factor, tensor in change.factors.items():
-                layer.write(OWN, path, factor, tensor)
+        layer.write(OWN, {(path, factor): each for path in apart for factor, each in apart[path].factors.items()})
+        if bias and layer.bias is not None:
+            for part, start in zip(parts, accumulate((part.size[0] for part in parts), initial=0), strict=False):
+                kept = part.index[0] if adds_bias else slice(0, 0)
+                self.places[f"{part.path}.bias"].append(VectorPlace(layer.bias, start, kept, part.shape[:1]))
         return layer
 
     def _bias(self, part: Submatrix, change: LowRank | None, stored: bool) -> Tensor:

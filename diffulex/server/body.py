@@ -17,6 +17,7 @@ from diffulex.server.errors import HttpError, invalid
 from diffulex.server.service import Order, Service
 
 _MOST_FIELDS = 128
+MODEL = Option("model", str, None, True, (), "One of /v1/models. A server without adapters takes any name.")
 ADD_SPECIAL_TOKENS = Option("add_special_tokens", bool, True, False, (), "Add those of the tokenizer, such as a BOS.")
 SUFFIX = options_of(SamplingParams)["suffix"]
 
@@ -36,7 +37,8 @@ def sampling_options(service: Service) -> dict[str, Option]:
     most = service.options.max_speculative_steps
     declared["speculative_steps"] = dataclasses.replace(declared["speculative_steps"], high=most)
     declared["top_k"] = dataclasses.replace(declared["top_k"], low=-1)  # vLLM's clients write -1 for off
-    return {name: each for name, each in declared.items() if name not in (*PYTHON_ONLY, "n", "logprobs", "suffix")}
+    by_route = ("n", "logprobs", "suffix", "adapter")
+    return {name: each for name, each in declared.items() if name not in (*PYTHON_ONLY, *by_route)}
 
 
 def chat_options(service: Service) -> dict[str, Option]:
@@ -172,7 +174,16 @@ class Body:
         # The engine would also take the path of a Python file, and run it.
         if (name := values["decoding_strategy"]) is not None and name not in registry.strategy_names():
             raise invalid("decoding_strategy", str(unknown("decoding_strategy", name, registry.strategy_names())))
-        return SamplingParams(**values, stop=self._stop())
+        return SamplingParams(**values, stop=self._stop(), adapter=self._adapter())
+
+    def _adapter(self) -> str | None:
+        """Without adapters any name will do. With them, a mistyped one would get the base's answer unnoticed."""
+        service = self._service
+        if not service.adapters or (name := self.take_option(MODEL)) in (None, service.model_name):
+            return None
+        if name not in service.adapters:
+            raise HttpError("not_found", str(unknown("model", name, [service.model_name, *service.adapters])), "model")
+        return str(name)
 
     def _stop(self) -> list[str]:
         given = self.take_bulk("stop")

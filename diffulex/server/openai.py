@@ -11,7 +11,7 @@ from starlette.responses import Response
 from diffulex.chat import ChatOptions
 from diffulex.options import Option, options_of
 from diffulex.params import SamplingParams
-from diffulex.server.body import Body
+from diffulex.server.body import MODEL, Body
 from diffulex.server.call import Call, Snapshot
 from diffulex.server.errors import invalid
 from diffulex.server.logprobs import Asked, TokenFields
@@ -19,7 +19,6 @@ from diffulex.server.responses import Json, event_stream, json_response, new_id
 from diffulex.server.service import Order, Service
 
 N = options_of(SamplingParams)["n"]
-MODEL = Option("model", str, None, True, (), "Any name: the server has one model.")
 MAX_COMPLETION_TOKENS = Option("max_completion_tokens", int, None, True, (), "The same as max_tokens.", low=1)
 SKIP_SPECIAL_TOKENS = Option("skip_special_tokens", bool, False, False, (), "Leave special tokens out of the text.")
 REASONING_EFFORT = Option("reasoning_effort", str, None, True, (), "Sets the template's variable of this name.")
@@ -95,7 +94,8 @@ def models(service: Service) -> Response:
     config = service.encoder.config
     # vLLM's additions. Its benchmark loads the tokenizer from `root`.
     extra = {"root": config.model.name, "max_model_len": config.max_model_len}
-    return json_response({"object": "list", "data": [model | extra]})
+    adapters = [{"id": name, "parent": service.model_name} for name in service.adapters]
+    return json_response({"object": "list", "data": [model | extra | each for each in ({}, *adapters)]})
 
 
 async def completions(body: Body, service: Service) -> Response:
@@ -135,8 +135,9 @@ def check_rest(body: Body) -> None:
     body.refuse_rest(NEUTRAL)
 
 
-def head(service: Service, form: _Format, kind: str) -> Json:
-    return {"id": new_id(form.prefix), "object": kind, "created": int(time.time()), "model": service.model_name}
+def head(service: Service, call: Call, form: _Format, kind: str) -> Json:
+    model = call.params[0].adapter or service.model_name
+    return {"id": new_id(form.prefix), "object": kind, "created": int(time.time()), "model": model}
 
 
 def usage(endings: list[Snapshot], copies: int = 1) -> Json:
@@ -174,7 +175,7 @@ async def _answer(body: Body, service: Service, order: Order, stream: bool, form
 
     call = await service.start(order, "text" if stream else "ending")
     if stream:
-        chunks = _chunks(call, head(service, form, form.chunk), form, show, tokens, order.copies, wanted)
+        chunks = _chunks(call, head(service, call, form, form.chunk), form, show, tokens, order.copies, wanted)
         return event_stream(_with_prompt_ids(chunks, call, form) if asked.ids else chunks)
     endings = await call.endings()
 
@@ -183,7 +184,7 @@ async def _answer(body: Body, service: Service, order: Order, stream: bool, form
             _choice(index, form.as_answer(show(ending)), ending) | tokens[index].take(ending)
             for index, ending in enumerate(endings)
         ]
-        answer = head(service, form, form.whole) | {"choices": choices, "usage": usage(endings, order.copies)}
+        answer = head(service, call, form, form.whole) | {"choices": choices, "usage": usage(endings, order.copies)}
         if asked.ids:
             _add_prompt_ids(answer, choices, call, form)
         return json_response(answer)

@@ -6,7 +6,7 @@ from importlib import metadata
 from diffulex import registry
 from diffulex.options import Option, options_of
 from diffulex.server import logprobs, openai
-from diffulex.server.body import ADD_SPECIAL_TOKENS, SUFFIX, Delivery, chat_options, sampling_options
+from diffulex.server.body import ADD_SPECIAL_TOKENS, MODEL, SUFFIX, Delivery, chat_options, sampling_options
 from diffulex.server.denoising import STREAM_MODE
 from diffulex.server.responses import Json
 from diffulex.server.service import Service
@@ -64,7 +64,7 @@ def document(service: Service) -> Json:
         "/stop_profile": _operation("stop_profile", "End the trace and write it.", status),
     }
     gets = {
-        "/v1/models": _operation("models", "The one model.", _object({"data": _list(_ref("Model"))})),
+        "/v1/models": _operation("models", "The model and its adapters.", _object({"data": _list(_ref("Model"))})),
         "/health": health | {"security": []},
         "/metrics": metrics,
     }
@@ -84,7 +84,7 @@ def document(service: Service) -> Json:
 def _requests(service: Service) -> Json:
     common = _fields([*sampling_options(service).values(), *options_of(Delivery).values()])
     chat = _fields([*chat_options(service).values(), openai.REASONING_EFFORT])
-    special, model = _fields([ADD_SPECIAL_TOKENS]), _fields([openai.MODEL])
+    special, model = _fields([ADD_SPECIAL_TOKENS]), _fields([MODEL])
     raw = special | _fields([SUFFIX])
     if service.state == "ready":  # the default depends on the model
         common["decoding_options"]["description"] += f" Its branches may take {service.max_branch_rows} rows a step."
@@ -139,7 +139,7 @@ def _answers() -> Json:
         "Usage": _object(counts | {"prompt_tokens_details": _object({"cached_tokens": _COUNT})}),
         "Generation": _object(generation, {"ignored_fields": _list(_TEXT)}),
         "Tokens": _object({"tokens": _IDS, "count": _COUNT, "max_model_len": _COUNT}),
-        "Model": _object({"id": _TEXT, "root": _TEXT, "created": _COUNT, "max_model_len": _COUNT}),
+        "Model": _object({"id": _TEXT, "root": _TEXT, "created": _COUNT, "max_model_len": _COUNT}, {"parent": _TEXT}),
         "Health": _object({"status": _TEXT, **load, "rejections": _OBJECT}),
         "Error": _object({"error": error, "detail": _TEXT}),
     }

@@ -65,6 +65,7 @@ class Service:
         self.worker = Worker(load, self, self._post, profiler)
         self.encoder: Encoder
         self.model_name: str
+        self.adapters: list[str] = []
         self.capacity = 0
         self._loop = loop
         self._calls: dict[Call, asyncio.TimerHandle] = {}
@@ -132,6 +133,7 @@ class Service:
             self.on_failure(error)
             return
         self.model_name = self.options.served_model_name or llm.config.model.name
+        self.adapters = llm.adapters
         self.capacity = engine.max_num_reqs * engine.data_parallel_size + self.options.max_queue
         self.metrics.stats = self.metrics.warm_up = stats
         if self.state == "loading":

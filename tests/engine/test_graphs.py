@@ -2,50 +2,14 @@
 
 import pytest
 import torch
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from diffulex import Diffulex, SamplingParams
 from diffulex.engine import runner as runner_module
 from diffulex.engine.graphs import Graphs
 from diffulex.kernels.selfcheck import random_batch
-from support import DECODE_FILES, answer, decode_file, load, load_for, run_golden
+from support import DECODE_FILES, adapter, answer, decode_file, load, load_for, run_golden
 from support.gemma_oracle import build_gemma
-
-
-def rerun(run):
-    return run
-
-
-class Tape(TorchDispatchMode):
-    """Like a CUDA graph, it replays the recorded ops on the recorded tensors, and runs none of the model's Python."""
-
-    def __init__(self):
-        super().__init__()
-        self.steps = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        outputs = op(*args, **(kwargs or {}))
-        assert all(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(outputs)), f"{op} reads on the host"
-        assert torch.Tag.dynamic_output_shape not in op.tags or op is torch.ops.aten.index.Tensor, op
-
-        def step():
-            for old, new in zip(*map(pytree.tree_leaves, (outputs, op(*args, **(kwargs or {})))), strict=True):
-                if old.data_ptr() != new.data_ptr():
-                    old.copy_(new)
-
-        self.steps.append(step)
-        return outputs
-
-
-def tape(run):
-    from triton.runtime.interpreter import InterpretedFunction
-
-    launch = InterpretedFunction.run
-    with pytest.MonkeyPatch.context() as patch, Tape() as recording:
-        patch.setattr(InterpretedFunction, "run", lambda *a, **k: recording.steps.append(lambda: launch(*a, **k)))
-        run()
-    return lambda: [step() for step in recording.steps]
+from support.graphs import rerun, tape
 
 
 @pytest.fixture
@@ -99,6 +63,32 @@ def test_a_recording_of_the_triton_path_serves_other_batches(model, replayed, mo
         outputs = llm.generate(prompts, params)
         assert list(map(answer, outputs)) == list(map(answer, eager.generate(prompts, params)))
     assert [output.finish_reason for output in outputs] == ["length"] * 2
+    assert replayed and all(replayed)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="With a GPU, real graphs are tested instead.")
+def test_a_recording_switches_adapters_and_outlasts_updates(replayed, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(runner_module, "MAX_BLOCK_SIZE", 8)
+    options = {"max_num_batched_tokens": 8, "max_num_reqs": 2, "max_model_len": 8, "block_size": 2}
+    params, recordings = [SamplingParams(0, 1, logprobs=0, adapter=name) for name in (None, "qv")], []
+    with load("dream", **options) as eager, load("dream", kernels="triton", **options) as llm:
+        captured(llm, lambda run: recordings.append(run) or tape(run))
+
+        def after(change):
+            found = []
+            for each in (llm, eager):
+                change(each)
+                found.append([output.logprobs[0] for output in each.generate([[7, 9]] * 2, params)])
+            assert found[0] == pytest.approx(found[1], abs=1e-3)
+            return found[0], len(recordings)
+
+        first, count = after(lambda each: each.load_adapter("qv", adapter("dream-qv")))
+        factor = {"model.layers.0.self_attn.v_proj.lora_A.weight": torch.ones(4, 64)}
+        second, _ = after(lambda each: each.update_weights(factor, "qv"))
+        third, final_count = after(lambda each: each.update_weights({"model.norm.weight": torch.full((64,), 0.1)}))
+    assert first[0] == second[0] != third[0] and first[1] != second[1] and count == final_count
     assert replayed and all(replayed)
 
 

@@ -3,41 +3,27 @@ import re
 import pytest
 import torch
 from safetensors.torch import load_file
-from torch import nn
 
 from diffulex.errors import DiffulexWarning, UsageError
-from support.models import ADAPTERS, CHECKPOINTS, copy_of, edit_json, edit_tensors, inspect, load, logits_of, some_ids
+from support.models import (
+    ADAPTERS,
+    CHECKPOINTS,
+    adapt,
+    copy_of,
+    edit_json,
+    edit_tensors,
+    inspect,
+    load,
+    logits_of,
+    skeleton,
+    some_ids,
+)
 
 pytestmark = pytest.mark.filterwarnings("error::diffulex.errors.DiffulexWarning")
 
 DREAM = CHECKPOINTS / "dream"
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
 LLADA_MODULES = ["q_proj", "k_proj", "v_proj", "attn_out", "ff_proj", "up_proj", "ff_out", "transformer.ff_out"]
-
-
-def skeleton(folder):
-    """Linear layers under the checkpoint's names. That is all PEFT needs to make and merge an adapter."""
-    root = nn.Module()
-    for name, tensor in load_file(folder / "model.safetensors").items():
-        if tensor.dim() == 2:
-            *parents, leaf, _ = name.split(".")
-            module = root
-            for parent in parents:
-                if parent not in dict(module.named_children()):
-                    module.add_module(parent, nn.Module())
-                module = module.get_submodule(parent)
-            module.add_module(leaf, nn.Linear(*tensor.shape[::-1], bias=False))
-            module.get_submodule(leaf).weight.data.copy_(tensor)
-    return root
-
-
-def adapt(model, folder, **settings):
-    import peft
-
-    torch.manual_seed(0)
-    adapted = peft.get_peft_model(model, peft.LoraConfig(**{"r": 4, "init_lora_weights": False} | settings))
-    adapted.save_pretrained(folder)
-    return adapted
 
 
 @pytest.mark.slow

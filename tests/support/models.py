@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
+from torch import nn
 
 from diffulex.engine_options import EngineOptions
 from diffulex.kernels import Format, Matrix, Pool, select_ops
@@ -103,3 +104,28 @@ def edit_tensors(path, changes):
     """Set tensors, and remove those set to `...`."""
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()} | changes
     save_file({name: tensor.clone() for name, tensor in tensors.items() if tensor is not ...}, path)
+
+
+def skeleton(folder):
+    """Linear layers under the checkpoint's names. That is all PEFT needs to make and merge an adapter."""
+    root = nn.Module()
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        if tensor.dim() == 2:
+            *parents, leaf, _ = name.split(".")
+            module = root
+            for parent in parents:
+                if parent not in dict(module.named_children()):
+                    module.add_module(parent, nn.Module())
+                module = module.get_submodule(parent)
+            module.add_module(leaf, nn.Linear(*tensor.shape[::-1], bias=False))
+            module.get_submodule(leaf).weight.data.copy_(tensor)
+    return root
+
+
+def adapt(model, folder, **settings):
+    import peft
+
+    torch.manual_seed(0)
+    adapted = peft.get_peft_model(model, peft.LoraConfig(**{"r": 4, "init_lora_weights": False} | settings))
+    adapted.save_pretrained(folder)
+    return adapted

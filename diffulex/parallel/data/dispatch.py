@@ -13,11 +13,12 @@ from typing import Any
 import torch
 
 from diffulex.config import Config
+from diffulex.engine.changes import Change, Update
 from diffulex.engine.intake import Job
-from diffulex.errors import warn
+from diffulex.errors import UsageError, warn
 from diffulex.outputs import Output, Stats
 from diffulex.parallel.data.link import Link
-from diffulex.parallel.data.messages import Abort, Command, Configure, Progress, Report
+from diffulex.parallel.data.messages import Abort, Command, Conclude, Configure, Prepare, Progress, Report
 from diffulex.parallel.data.tracked import Tracked
 from diffulex.parallel.devices import for_process
 from diffulex.parallel.process import Failure
@@ -43,6 +44,7 @@ class _Replica:
     """Its `stats` are out of date until it has handled this many commands."""
     behind_since: float = 0.0
     failure: Failure | None = None
+    refusal: str | None = None
 
     @property
     def is_behind(self) -> bool:
@@ -136,6 +138,14 @@ class Replicas:
             stats.count(request.output)
         return stats
 
+    def change(self, change: Change) -> None:
+        if isinstance(change, Update):
+            change = change._replace(weights=change.weights.on_cpu())
+        refusal = self._tell_all(Prepare(change))
+        if refusal := self._tell_all(Conclude(refusal is None)) or refusal:
+            raise UsageError(refusal)
+        self.num_pages = min(replica.stats.num_pages for replica in self._living())
+
     def close(self) -> None:
         self._link.close()
 
@@ -145,6 +155,15 @@ class Replicas:
     def _check(self) -> None:
         if not self._living():
             raise self._last_failure._replace(is_usage=False).error("Every replica has died. The last one:")
+
+    def _tell_all(self, command: Command) -> str | None:
+        """Wait until each replica has carried it out or has died. Gives the first refusal."""
+        for replica in self._living():
+            self._send(replica, [command], awaited=True)
+        while any(replica.is_behind for replica in self._living()):
+            self._receive(None)
+        self._check()
+        return next((replica.refusal for replica in self._living() if replica.refusal), None)
 
     def _send(self, replica: _Replica, commands: list[Command], awaited: bool = False) -> None:
         self._link.send(replica.index, pickle.dumps(commands))
@@ -193,7 +212,7 @@ class Replicas:
             self._bury(replica, message)
             return replica
         report: Report = pickle.loads(message)
-        replica.stats, replica.handled = report.stats, report.handled
+        replica.stats, replica.handled, replica.refusal = report.stats, report.handled, report.refusal
         self.description = f"{report.description}, in each of {len(self._replicas)} replicas"
         self._is_prefill |= report.is_prefill
         for update in report.updates:

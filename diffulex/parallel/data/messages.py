@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from diffulex.config import Config
+from diffulex.engine.changes import Change
 from diffulex.engine.intake import Job
 from diffulex.outputs import Output, Stats
 from diffulex.strategy import Strategy
@@ -35,7 +36,19 @@ class Abort(NamedTuple):
     req_id: int
 
 
-Command = Configure | Add | Abort
+class Prepare(NamedTuple):
+    """Check a change. It is made only once every replica has accepted it."""
+
+    change: Change
+
+
+class Conclude(NamedTuple):
+    """Make the change that was prepared, or drop it."""
+
+    commits: bool
+
+
+Command = Configure | Add | Abort | Prepare | Conclude
 
 
 class Progress(NamedTuple):
@@ -59,6 +72,8 @@ class Report(NamedTuple):
     handled: int
     """How many commands the replica has carried out so far."""
     description: str = ""
+    refusal: str | None = None
+    """Of the latest `Prepare` or `Conclude`."""
 
 
 class _Pickler(cloudpickle.Pickler):

@@ -8,10 +8,23 @@ from queue import SimpleQueue
 
 import torch
 
+from diffulex.engine.changes import Commit
 from diffulex.engine.engine import Engine
+from diffulex.errors import UsageError
 from diffulex.outputs import Output
 from diffulex.parallel import start_engine
-from diffulex.parallel.data.messages import Abort, Add, Command, Configure, Progress, Report, dumps, unpack_job
+from diffulex.parallel.data.messages import (
+    Abort,
+    Add,
+    Command,
+    Conclude,
+    Configure,
+    Prepare,
+    Progress,
+    Report,
+    dumps,
+    unpack_job,
+)
 from diffulex.parallel.process import Failure
 
 _REPORT_SECONDS = 0.02
@@ -30,6 +43,8 @@ class Replica:
         self._filled: Counter[int] = Counter()
         self._traced: dict[int, int] = {}
         self._reported_at = 0.0
+        self._commit: Commit | None = None
+        self._refusal: str | None = None
 
     def run(self) -> None:
         try:
@@ -51,6 +66,8 @@ class Replica:
                     self._engine = start_engine(config, tokenizer)
                 case Add():
                     self._add(command)
+                case Prepare() | Conclude():
+                    self._change(command)
                 case Abort(req_id):
                     self._engine.abort(req_id)
                     for record in (self._news, self._filled, self._traced):
@@ -58,6 +75,16 @@ class Replica:
             self._handled += 1
         if self._inbox.empty():
             self._report()
+
+    def _change(self, command: Prepare | Conclude) -> None:
+        commit, self._commit, self._refusal = self._commit, None, None
+        try:
+            if isinstance(command, Prepare):
+                self._commit = self._engine.prepare(command.change)
+            elif command.commits and commit is not None:
+                commit()
+        except UsageError as error:
+            self._refusal = str(error)
 
     def _add(self, command: Add) -> None:
         try:
@@ -80,7 +107,9 @@ class Replica:
 
     def _report(self) -> None:
         updates = self._refused + [self._update(output) for output in self._news.values()]
-        report = Report(updates, self._is_prefill, self._engine.stats(), self._handled, self._engine.description)
+        report = Report(
+            updates, self._is_prefill, self._engine.stats(), self._handled, self._engine.description, self._refusal
+        )
         self._outbox.put(pickle.dumps(report))
         self._news, self._refused = {}, []
         self._is_prefill, self._reported_at = False, time.monotonic()

@@ -1,6 +1,7 @@
 """Tensor parallelism. Rank 0 is this process: it alone schedules and samples, and the workers mirror its runner."""
 
 import weakref
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -11,6 +12,8 @@ from diffulex.engine.graphs import Graphs, Recorder
 from diffulex.engine.probe import Ask, Seen
 from diffulex.engine.runner import Runner
 from diffulex.kernels.batch import Batch
+from diffulex.loading.updates import Base, fitted
+from diffulex.models.adapters import Factors, Size
 from diffulex.outputs import Output
 from diffulex.parallel.devices import for_process, gpus
 from diffulex.parallel.tensor.team import Team
@@ -50,8 +53,27 @@ class LeadingRunner(Runner):
     def capture(self, record: Recorder | None = None) -> None:
         with self.workers.calling("capture", record, wants_reply=True):
             super().capture(record)
-            assert self._graphs is not None
-            self._recorded.add(self._graphs)
+            self.workers.replies()
+
+    def write_adapter(self, slot: int, sizes: Mapping[str, Size], factors: Factors) -> None:
+        with self.workers.calling("write_adapter", slot, sizes, factors, wants_reply=True):
+            super().write_adapter(slot, sizes, factors)
+            self.workers.replies()
+
+    def write_base(self, base: Base) -> None:
+        """Tensors go one at a time, since every rank gets each one whole."""
+        each: Iterable[Base] = [base]
+        if isinstance(base, dict):
+            stored = fitted("The update", base, self.model).stored
+            each = ({name: tensor.rows(0, tensor.shape[0])} for name, tensor in stored.items())
+        for some in each:
+            with self.workers.calling("write_base", some, wants_reply=True):
+                super().write_base(some)
+                self.workers.replies()
+
+    def set_asleep(self, asleep: bool) -> None:
+        with self.workers.calling("set_asleep", asleep, wants_reply=True):
+            super().set_asleep(asleep)
             self.workers.replies()
 
     def forward(self, batch: Batch) -> Tensor:
@@ -83,6 +105,11 @@ class LeadingRunner(Runner):
             super().close()
         finally:
             self._stop()
+
+    def _record(self) -> None:
+        super()._record()
+        assert self._graphs is not None
+        self._recorded.add(self._graphs)
 
 
 class TensorParallelEngine(Engine):

@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import threading
 from dataclasses import dataclass
-from queue import SimpleQueue
 
 import pytest
 
@@ -13,49 +12,12 @@ from diffulex.bench.tasks.likelihood import likelihood_params
 from diffulex.outputs import Stats
 from diffulex.parallel.data import link
 from diffulex.parallel.data.messages import pack_job
-from diffulex.parallel.data.replica import Replica
-from diffulex.parallel.process import Failure
 from support import ROOT, answer, drain, load
+from support.replicas import ThreadLink
 
 pytestmark = pytest.mark.filterwarnings("ignore:Replica . has died")
 
 PROMPTS = [[index + 1] * (3 + index) for index in range(8)]
-
-
-class Mailbox:
-    """A replica's outbox, whose mail goes straight to the driver."""
-
-    def __init__(self, mail, index):
-        self.put = lambda message: mail.put((index, message))
-
-    def empty(self):
-        return True
-
-
-class ThreadLink:
-    def __init__(self, config):
-        self.mail = SimpleQueue()
-        self.inboxes = [SimpleQueue() for _ in range(config.options.data_parallel_size)]
-        self.threads = [threading.Thread(None, self.run, str(i), (i,), daemon=True) for i in range(len(self.inboxes))]
-        for thread in self.threads:
-            thread.start()
-
-    def run(self, index):
-        try:
-            Replica(self.inboxes[index], Mailbox(self.mail, index)).run()
-        except BaseException as error:
-            self.mail.put((index, Failure.of(error)))
-
-    def send(self, index, message):
-        self.inboxes[index].put(message)
-
-    def kill(self, index):
-        self.send(index, b"not a pickle")
-        self.threads[index].join()
-
-    def close(self):
-        for index in range(len(self.inboxes)):
-            self.kill(index)
 
 
 @pytest.fixture
