@@ -55,7 +55,7 @@ def _idle_gpu(complaint: str) -> str:
     """What keeps PyTorch from an NVIDIA GPU, and what to install. Empty if there is none, or if the user hides it."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return ""
-    card, driver = _ask_the_driver()
+    card, driver = ask_the_driver()
     if not (card or complaint or torch.cuda.device_count()):
         return ""
     build = "no CUDA support" if torch.version.cuda is None else f"a build for CUDA {torch.version.cuda}"
@@ -69,7 +69,7 @@ def _idle_gpu(complaint: str) -> str:
     return f"{cause} Update the driver, or run `pip install --force-reinstall torch=={version} --index-url {index}`."
 
 
-def _ask_the_driver() -> tuple[str, str]:
+def ask_the_driver() -> tuple[str, str]:
     """The first card's name and the driver's version, or two empty strings."""
     if (tool := shutil.which("nvidia-smi")) is None:
         return "", ""

@@ -51,8 +51,15 @@ class Embeds:
 
     positions: abc.Sequence[int]
     """Positions within the forward's span."""
-    vectors: "Tensor"
+    vectors: "Tensor | None" = None
     """One row of the model's hidden size for each position."""
+    _: KW_ONLY
+    blends: abc.Sequence[abc.Sequence[tuple[int, float]]] | None = None
+    """In place of `vectors`: for each position, a list of (token, weight). The engine blends a whole batch at once.
+
+    The vector is the weighted sum of the tokens' embeddings, scaled so that its norm is the weighted sum of their
+    norms. An empty list gives zeros.
+    """
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ class DiffusionGemma(Strategy[Denoising]):
 
     def plan(self, seq: Sequence, state: Denoising) -> Forward:
         canvas = range(state.start, state.start + self.canvas_length)
-        signal = torch.zeros(len(canvas), seq.model.hidden_size) if state.signal is None else state.signal
+        silence = Embeds(canvas, blends=[()] * len(canvas))
         temperature = self.t_min + (self.t_max - self.t_min) * state.steps_left / self.max_denoising_steps
         return Forward(
             state.stored,
@@ -57,7 +57,7 @@ class DiffusionGemma(Strategy[Denoising]):
             predict=canvas,
             final=state.start,
             tokens=seq.tokens[state.stored : state.start] + state.canvas,
-            embeds=Embeds(canvas, signal),
+            embeds=silence if state.signal is None else Embeds(canvas, state.signal),
             anchor=state.start,
             wants=Wants(temperature=temperature, argmax=True, entropy=True, embedding=True),
         )

@@ -4,8 +4,6 @@ import dataclasses
 import itertools
 from dataclasses import dataclass
 
-import torch
-
 from diffulex import Embeds, Forward, Need, Prediction, Sequence, Wants, option
 from diffulex.samplers import above
 
@@ -44,13 +42,7 @@ class DMax(Editing):
         assert seq.mask_id is not None
         # The probability that the top k leave over goes to the mask.
         parts = [[*top, (seq.mask_id, max(0.0, 1 - sum(p for _, p in top)))] for top in blends.values()]
-        vectors = seq.embed([token for part in parts for token, _ in part]).float().unflatten(0, (len(parts), -1))
-        weights = torch.tensor([[[p] for _, p in part] for part in parts], dtype=torch.float32)
-        weights = weights.to(vectors.device, non_blocking=True)
-        blend = (weights * vectors).sum(1)
-        norm = (weights * vectors.norm(dim=-1, keepdim=True)).sum(1)
-        soft = blend * norm / (blend.norm(dim=-1, keepdim=True) + 1e-6)
-        return dataclasses.replace(forward, embeds=Embeds(list(blends), soft))
+        return dataclasses.replace(forward, embeds=Embeds(list(blends), blends=parts))
 
     def needs(self) -> set[Need]:
         return {"mask", "soft"}

@@ -30,7 +30,7 @@ LAYERS = [
     "api",
     "trace",
     "server bench check",
-    "compat",
+    "compat doctor",
     "cli",
 ]
 BENCH_LAYERS = ["store", "config", "tasks", "adapter", "analysis", "runs speed demo load quality"]
@@ -128,7 +128,7 @@ def test_the_engine_and_the_speed_benchmark_load_no_feature_library():
 import sys
 import diffulex.cli
 assert "torch" not in sys.modules
-import diffulex.cli.speed
+import diffulex.cli.speed, diffulex.doctor
 from diffulex import Diffulex, SamplingParams
 Diffulex({checkpoint("sdar")!r}).generate(["hi"], SamplingParams(0, 4))
 print(sorted({{"hydra", "lm_eval", "datasets", "peft", "fastapi", "ray", "matplotlib"}} & set(sys.modules)))

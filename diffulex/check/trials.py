@@ -43,15 +43,20 @@ def check_strategy(strategy: str | type, **options: Any) -> list[str]:
 
     `strategy` is a registered name, "file.py:Class" or a class, and `options` are its own.
     """
+    return run_trials(strategy, {**options, "device": "cpu"})
+
+
+def run_trials(strategy: str | type, options: dict[str, Any], every_kind: bool = True) -> list[str]:
+    """`check_strategy` on the device that the options name, and on every kind of model that suits or on the first."""
     cls = registry.find_strategy(strategy)
-    kinds = ["shifted"] if cls.needs_shift else ["unshifted", "shifted"]
+    kinds = ["shifted"] if cls.needs_shift else ["unshifted", "shifted"][: None if every_kind else 1]
     passed: list[str] = []
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
         warnings.simplefilter("ignore", DiffulexWarning)  # random weights were trained for nothing
         for kind in ["self-conditioned"] if cls.needs_self_conditioning else kinds:
             folder = Path(scratch, kind)
             tiny.write_checkpoint(kind, folder)
-            config = resolve_config(str(folder), {**options, "decoding_strategy": strategy, "device": "cpu"})
+            config = resolve_config(str(folder), {**options, "decoding_strategy": strategy})
             passed += _Trials(f"{kind} model", config).run_all()
     return passed
 

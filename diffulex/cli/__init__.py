@@ -21,6 +21,7 @@ COMMANDS = {
     "compare": "Say how two benchmark runs differ.",
     "check": "Test a strategy against the engine's invariants, or a model family against a reference.",
     "speed": "Time the engine against transformers and the hardware's floor.",
+    "doctor": "Check that this machine, and its GPU, run the engine rightly.",
 }
 
 

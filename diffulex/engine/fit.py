@@ -1,5 +1,7 @@
 """Whether the weights fit the device, which is known before any is read."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -26,6 +28,17 @@ def available_ram() -> int:
                 if file.exists() and (limit := file.read_text().strip()).isdecimal():
                     available = min(available, max(0, int(limit) - psutil.Process().memory_info().rss))
     return available
+
+
+@contextlib.contextmanager
+def advising(remedy: str) -> Iterator[None]:
+    """If the device runs out of memory meanwhile, the error starts with what to do."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        if error.__cause__ is not None:  # it has its advice already
+            raise
+        raise torch.OutOfMemoryError(f"The GPU ran out of memory. {remedy}\n{error}") from error
 
 
 def gib(size: float) -> str:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from diffulex.engine.runner import Runner
+from diffulex.engine.soft import add_soft_inputs
 from diffulex.engine.span import Span
 from diffulex.kernels.batch import Batch, Indices
 from diffulex.models.adapters import OWN
@@ -60,7 +61,7 @@ def flatten(spans: dict[Span, "array[int]"], page_size: int, scratch_page: int, 
     _add_unusual_rows(batch, list(spans), firsts.tolist())
     if runner.slots:
         _add_adapters(batch, list(spans))
-    _add_soft_inputs(batch, list(spans), firsts.tolist(), runner)
+    add_soft_inputs(batch, list(spans), firsts.tolist(), runner)
     return batch
 
 
@@ -103,19 +104,3 @@ def _add_adapters(batch: Batch, spans: list[Span]) -> None:
             slots.extend(own[rows.start : rows.stop] if isinstance(rows, range) else (own[row] for row in rows))
     if slots.count(OWN) < len(slots):
         batch.adapters = torch.from_numpy(np.frombuffer(slots, np.int64))
-
-
-def _add_soft_inputs(batch: Batch, spans: list[Span], firsts: list[int], runner: Runner) -> None:
-    rows, vectors = [], []
-    for span, first in zip(spans, firsts, strict=True):
-        if (embeds := span.forward.embeds) is not None:
-            inside = [i for i, position in enumerate(embeds.positions) if position in span.rows]
-            rows += [first + span.rows.index(embeds.positions[i]) for i in inside]
-            chosen = embeds.vectors if len(inside) == len(embeds.positions) else embeds.vectors[inside]
-            vectors.append(chosen.to(runner.device, runner.dtype))
-    if rows:
-        index, stacked = torch.tensor(rows), torch.cat(vectors)
-        batch.soft = stacked.new_zeros(len(batch.ids), stacked.shape[1]).index_copy_(
-            0, index.to(runner.device), stacked
-        )
-        batch.is_soft = torch.zeros(len(batch.ids), dtype=torch.bool).index_fill_(0, index, True)

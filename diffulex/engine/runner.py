@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from diffulex.config import Config
-from diffulex.engine.fit import available_ram
+from diffulex.engine.fit import advising, available_ram
 from diffulex.engine.graphs import Graphs, Recorder, cuda_recorder
 from diffulex.engine.probe import Ask, Probe, Seen
 from diffulex.engine_options import MAX_BLOCK_SIZE
@@ -25,6 +25,11 @@ from diffulex.models.weights import Weights
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _GPU_HEADROOM = 2**30
 """Bytes left free on a card that others fill, for what CUDA allocates by itself: graphs, kernels and workspaces."""
+_WHILE_LOADING = "Free the card of other programs, or set quantization='int8' or a larger tensor_parallel_size."
+_WHILE_RUNNING = (
+    "Lower gpu_memory_utilization or num_pages, which leaves more beside the K/V pool, or lower "
+    "max_num_batched_tokens and max_model_len, which makes the largest step smaller."
+)
 
 
 class Runner:
@@ -42,7 +47,8 @@ class Runner:
         self._new_recorder: Callable[[], Recorder] | None = None
         self._home = self.device
         """Where the weights are."""
-        self.model = self._load(config, shard)
+        with advising(_WHILE_LOADING):
+            self.model = self._load(config, shard)
         self.merged = self.model.merged if config.model.adapter else None
         """Why the engine's own adapter can't be switched off, if it can't."""
         self.slots = {OWN} if config.model.adapter and not self.merged else set[int]()
@@ -220,6 +226,8 @@ class Runner:
                 max_keys=self.max_keys,
                 adapted=bool(self.slots),
             )
+            if self.device.type == "cuda":
+                self._graphs.check(self.config.model.vocab_size)
 
     def _forward(self, batch: Batch) -> Tensor:
         assert self.pool is not None, "allocate() comes first"
@@ -240,5 +248,5 @@ class Runner:
     def _running(self) -> Iterator[None]:
         # Triton launches on the current device, and each thread has its own.
         device = torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext()
-        with torch.inference_mode(), device:
+        with torch.inference_mode(), device, advising(_WHILE_RUNNING):
             yield

@@ -130,7 +130,9 @@ def _row_fields() -> list[dataclasses.Field[Any]]:
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """A copy that doesn't hold the host up, where that is safe: on MPS it may read memory that is freed by then."""
-    return tensor.to(device, non_blocking=device.type == "cuda")
+    if device.type == "cuda" and tensor.is_cpu:
+        tensor = tensor.pin_memory()  # from pageable memory, CUDA may wait for all queued work before it copies
+    return tensor.to(device, non_blocking=device.type not in ("cpu", "mps"))
 
 
 def _room(tensor: Tensor) -> int:

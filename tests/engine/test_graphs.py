@@ -1,12 +1,17 @@
 """Padding and buffer reuse, with stand-ins for CUDA's recorder."""
 
+import itertools
+from collections import defaultdict
+from types import SimpleNamespace
+
 import pytest
 import torch
 
-from diffulex import Diffulex, SamplingParams
+from diffulex import Diffulex, SamplingParams, UsageError
+from diffulex.engine import graphs as graphs_module
 from diffulex.engine import runner as runner_module
 from diffulex.engine.graphs import Graphs
-from diffulex.kernels.selfcheck import random_batch
+from diffulex.kernels.selfcheck import KernelError, random_batch
 from support import DECODE_FILES, adapter, answer, decode_file, load, load_for, run_golden
 from support.gemma_oracle import build_gemma
 from support.graphs import rerun, tape
@@ -134,3 +139,38 @@ def test_a_new_pool_drops_the_graphs_of_the_old(runners, replayed):
     runners[0].allocate(8, 4)
     assert runners[0].forward(some_batch((0, 4))).isfinite().all()
     assert not replayed
+
+
+@pytest.mark.parametrize("num_pages", [1, 512])
+@torch.inference_mode()
+def test_the_start_up_check_passes_a_true_replay_and_leaves_the_pool_alone(num_pages):
+    with load("sdar", max_num_batched_tokens=8, max_model_len=8, page_size=4, num_pages=num_pages) as llm:
+        runner = captured(llm, rerun)
+        runner._graphs.check(320)
+        assert all(layer[:, :, :-4].isnan().all() for layer in runner.pool.layers)
+
+
+@torch.inference_mode()
+def test_the_start_up_check_catches_a_graph_that_ignores_its_inputs():
+    def frozen(run):
+        run()
+        return lambda: None
+
+    with load("sdar", max_num_batched_tokens=8) as llm, pytest.raises(KernelError, match="enforce_eager=True"):
+        captured(llm, frozen)._graphs.check(320)
+
+
+def test_live_recorders_never_share_a_stream(monkeypatch):
+    """PyTorch hands out its 32 streams in turn."""
+    turns = itertools.cycle(range(32))
+    monkeypatch.setattr(torch.cuda, "Stream", lambda: SimpleNamespace(cuda_stream=next(turns)))
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(graphs_module, "_idle_streams", defaultdict(list))
+    monkeypatch.setattr(graphs_module, "_known_streams", set())
+    engine = graphs_module._Lease()
+    passing = {graphs_module._Lease().stream.cuda_stream for _ in range(100)}
+    assert len(passing) == 1 and engine.stream.cuda_stream not in passing
+    others = [graphs_module._Lease() for _ in range(31)]
+    assert len({lease.stream.cuda_stream for lease in [engine, *others]}) == 32
+    with pytest.raises(UsageError, match="enforce_eager"):
+        graphs_module._Lease()

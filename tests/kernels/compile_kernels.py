@@ -1,6 +1,8 @@
 """Compiles every kernel for a GPU that needn't be present, through the ops' own launches, and prints JSON lines.
 
-python compile_kernels.py 90
+python compile_kernels.py 90 [--all]
+
+The shapes are the published models', in bfloat16. `--all` adds the other dtypes and formats.
 """
 
 import json
@@ -8,6 +10,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
 
 import torch
 import triton
@@ -15,8 +18,14 @@ from triton.backends.compiler import GPUTarget
 
 from diffulex.kernels import AttentionShape, Experts, Format, HeadNorms, Linear, Matrix, Pool
 from diffulex.kernels.gpu import TritonOps
+from diffulex.kernels.gpu.card import Card
 from diffulex.kernels.selfcheck import random_batch
 from diffulex.sampling import Settings
+
+SDAR, DREAM, GEMMA_SLIDING, GEMMA_FULL = (32, 8, 128), (28, 4, 128), (16, 8, 256), (16, 2, 512)
+"""Heads, K/V heads and their size."""
+LLADA2_EXPERTS, GEMMA_EXPERTS = (2048, 512, 256), (2816, 704, 128)
+"""The hidden size, an expert's width, and their number."""
 
 
 class AbsentGPU:
@@ -44,34 +53,45 @@ def usage(cubin):
 
 def compile_instead_of_launching(capability):
     triton.runtime.driver.set_active(AbsentGPU(capability))
-    launch = triton.JITFunction.run
+    launch, seen = triton.JITFunction.run, set()
 
     def run(self, *args, grid, warmup, **options):
+        began = time.process_time()
         kernel = launch(self, *args, grid=grid, warmup=True, **options)
+        if kernel.hash in seen:
+            return kernel
+        seen.add(kernel.hash)
         ptx = kernel.asm["ptx"]
         report = {"name": kernel.name, "shared": kernel.metadata.shared, "tf32": ".tf32" in ptx, "mma": "mma" in ptx}
+        report |= {key: value for key, value in options.items() if key.isupper()}
+        report["seconds"] = round(time.process_time() - began, 1)
         print(json.dumps(report | usage(kernel.asm["cubin"])), flush=True)
         return kernel
 
     triton.JITFunction.run = run
 
 
-def attend(ops, dtype, span, values=True, kv_dtype="auto", **sizes):
-    shape = AttentionShape(scale=1.0, **sizes)
-    batch, pages = random_batch([span], 32, torch.Generator())
-    attention = ops.attention(batch, Pool([shape], pages, 32, dtype, torch.device("cpu"), kv_dtype))
-    qkv = torch.zeros(len(batch.ids), (shape.heads + (1 + values) * shape.kv_heads) * shape.head_dim, dtype=dtype)
-    gains = torch.ones(shape.head_dim, dtype=dtype)
-    norms = None if shape.heads == 28 else HeadNorms(eps=1e-6, q_weight=gains, k_weight=gains, values=not values)
-    rotation = ops.rotation(batch.positions, torch.ones(shape.head_dim // 2))
-    attention.read(0, attention.write(0, qkv, rotation, norms))
+def attend(ops, dtype, span, heads, window=None, page_size=32, kv_dtype="auto", captured=True, write=True):
+    """Head counts are run-time values to the attention kernel, so one binary serves all models of a head size."""
+    shape = AttentionShape(scale=1.0, window=window, heads=heads[0], kv_heads=heads[1], head_dim=heads[2])
+    batch, pages = random_batch([span], page_size, torch.Generator())
+    batch.hidden = batch.anchors if captured else None
+    attention = ops.attention(batch, Pool([shape], pages, page_size, dtype, torch.device("cpu"), kv_dtype))
+    queries, values = torch.zeros(len(batch.ids), shape.heads, shape.head_dim, dtype=dtype), shape.head_dim < 512
+    if write:
+        qkv = torch.zeros(len(batch.ids), (shape.heads + (1 + values) * shape.kv_heads) * shape.head_dim, dtype=dtype)
+        gains = torch.ones(shape.head_dim, dtype=dtype)
+        norms = None if shape.heads == 28 else HeadNorms(eps=1e-6, q_weight=gains, k_weight=gains, values=not values)
+        attention.write(0, qkv, ops.rotation(batch.positions, torch.ones(shape.head_dim // 2)), norms)
+    attention.read(0, queries)
 
 
-def route(ops, dtype, rows, activation, format=None):
+def route(ops, dtype, rows, activation, sizes, format=None):
+    (hidden, width, count), format = sizes, format or Format.of(dtype)
     with torch.device("meta"):
-        format = format or Format.of(dtype)
-        experts = Experts(Matrix(1024, 2048, format, experts=256), Matrix(2048, 512, format, experts=256), activation)
-        ops.experts(torch.zeros(rows, 2048, dtype=dtype), experts, torch.zeros(rows, 8).long(), torch.zeros(rows, 8))
+        gate_up, down = Matrix(2 * width, hidden, format, experts=count), Matrix(hidden, width, format, experts=count)
+        x, weights = torch.zeros(rows, hidden, dtype=dtype), torch.zeros(rows, 8)
+        ops.experts(x, Experts(gate_up, down, activation), weights.long(), weights)
 
 
 def multiply(ops, dtype, rows, format):
@@ -82,27 +102,35 @@ def multiply(ops, dtype, rows, format):
 
 def main():
     compile_instead_of_launching(int(sys.argv[1]))
-    ops = TritonOps()
-    x = torch.zeros(2, 4096, dtype=torch.bfloat16)
+    ops, half = TritonOps(Card(int(sys.argv[1]))), torch.bfloat16
+    x = torch.zeros(2, 4096, dtype=half)
     ops.add_norm(x, x, x[0], 1e-6)
-    ops.norm(x.float(), None, 1e-6)
-    ops.act_mul(x, "silu")
+    ops.act_mul(torch.zeros(2, 2 * 12288, dtype=half), "silu")
     settings = torch.zeros(2, len(Settings._fields), dtype=torch.int32)
-    ops.sample(torch.zeros(2, 151936, dtype=torch.bfloat16), 151669, settings, 0)
-    ops.sample(torch.zeros(2, 262144), 262144, settings, 2)
-    attend(ops, torch.bfloat16, (1024, 1056), heads=28, kv_heads=4, head_dim=128)
-    attend(ops, torch.float16, (0, 32), heads=16, kv_heads=8, head_dim=256, window=1024)
-    attend(ops, torch.bfloat16, (0, 32), values=False, heads=16, kv_heads=2, head_dim=512)
-    attend(ops, torch.float32, (0, 32), values=False, heads=16, kv_heads=2, head_dim=512)
-    attend(ops, torch.float32, (0, 32), heads=9, kv_heads=3, head_dim=64)
-    route(ops, torch.bfloat16, 32, "silu")
-    route(ops, torch.bfloat16, 1024, "gelu_tanh")
-    route(ops, torch.float32, 32, "silu")
-    attend(ops, torch.bfloat16, (1024, 1056), kv_dtype="int8", heads=28, kv_heads=4, head_dim=128)
-    multiply(ops, torch.bfloat16, 32, Format("int8"))
-    multiply(ops, torch.bfloat16, 1024, Format("fp8", 128))
-    multiply(ops, torch.float16, 32, Format("fp4", 16))
-    route(ops, torch.bfloat16, 32, "silu", Format("int4", 32, True, torch.bfloat16))
+    ops.sample(torch.zeros(2, 151936, dtype=half), 151669, settings, 0)
+    split, whole = (1024, 1056), (0, 32)
+    attend(ops, half, split, SDAR)
+    attend(ops, half, whole, SDAR, captured=False)
+    attend(ops, half, split, SDAR, page_size=1)
+    attend(ops, half, split, GEMMA_SLIDING, window=1024)
+    attend(ops, half, whole, GEMMA_FULL)
+    route(ops, half, 1024, "gelu_tanh", GEMMA_EXPERTS)
+    multiply(ops, half, 32, Format("int4", 32, True, half))
+    if "--all" in sys.argv:
+        attend(ops, half, whole, SDAR)
+        attend(ops, half, split, DREAM, kv_dtype="int8")
+        route(ops, half, 32, "silu", LLADA2_EXPERTS)
+        multiply(ops, half, 1024, Format("fp8", 128))
+        ops.norm(x.float(), None, 1e-6)
+        ops.sample(torch.zeros(2, 262144), 262144, settings, 2)
+        attend(ops, torch.float16, whole, GEMMA_SLIDING, window=1024, write=False)
+        attend(ops, half, split, GEMMA_FULL)
+        attend(ops, torch.float32, whole, GEMMA_FULL, write=False)
+        attend(ops, torch.float32, whole, SDAR)
+        route(ops, torch.float32, 32, "silu", LLADA2_EXPERTS)
+        route(ops, half, 32, "silu", LLADA2_EXPERTS, Format("int4", 32, True, half))
+        multiply(ops, half, 32, Format("int8"))
+        multiply(ops, torch.float16, 32, Format("fp4", 16))
 
 
 if __name__ == "__main__":

@@ -11,16 +11,18 @@ import diffulex.kernels
 
 pytestmark = pytest.mark.slow
 
-SHARED_MEMORY = 99 * 1024
-"""What one block may use on sm_86 and sm_89. sm_80 and sm_90 allow more."""
+TARGETS = os.environ.get("DIFFULEX_TEST_COMPILE", "90 --all").split(",")
+"""Arguments for compile_kernels.py. CI names more, and runs them with the Tritons that PyTorch's CUDA builds pin."""
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_every_kernel_compiles(capability):
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_kernel_compiles_and_none_spills(target):
     pytest.importorskip("triton")
+    from diffulex.kernels.gpu.card import Card
+
     script = Path(__file__).with_name("compile_kernels.py")
     run = subprocess.run(
-        [sys.executable, script, str(capability)],
+        [sys.executable, script, *target.split()],
         env={**os.environ, "TRITON_INTERPRET": "0"},
         capture_output=True,
         text=True,
@@ -31,7 +33,7 @@ def test_every_kernel_compiles(capability):
     sources = (Path(diffulex.kernels.__file__).parent / "gpu").glob("*.py")
     launched = {name for path in sources for name in re.findall(r"^ +(_\w+)\[", path.read_text(), re.MULTILINE)}
     assert {kernel["name"] for kernel in kernels} == launched
-    assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY
-    assert {kernel["stack"] for kernel in kernels if kernel["name"] == "_sample"} == {0}
+    assert max(kernel["shared"] for kernel in kernels) <= Card(int(target.split()[0])).shared_memory
+    assert [kernel for kernel in kernels if kernel["stack"]] == []
     assert not any(kernel["tf32"] for kernel in kernels)
     assert {kernel["name"] for kernel in kernels if kernel["mma"]} == {"_attend", "_grouped_product", "_product"}

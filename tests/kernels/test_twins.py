@@ -63,6 +63,14 @@ def test_attention_over_an_int8_pool(compare, branching):
     compare.attention(shape(4, 2, 24, window=20), [(0, 9), (30, 34)], 4, branching=branching, kv_dtype="int8")
 
 
+@pytest.mark.parametrize("multiprocessors", [1, 3, 9])
+def test_attention_with_fewer_programs_than_tiles(triton_ops, device, multiprocessors):
+    """Each takes several, and the keys are split less than the rows alone would allow, or not at all."""
+    triton_ops.card = triton_ops.card._replace(multiprocessors=multiprocessors)
+    spans = [(300, 302), (0, 1), (140, 149), (5, 6)]
+    Comparison(triton_ops, device, torch.float32).attention(shape(4, 2, 16), spans, 16)
+
+
 def test_experts_with_more_picks_than_one_scan(triton_ops, device):
     Comparison(triton_ops, device, torch.float32).experts(400, 16, 16, 4, 3, "silu")
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from diffulex.kernels.batch import Batch
 from diffulex.kernels.gpu import pointwise, sampler
 from diffulex.kernels.gpu.attention import TritonAttention
+from diffulex.kernels.gpu.card import Card
 from diffulex.kernels.gpu.experts import grouped_mlp
 from diffulex.kernels.gpu.products import Decoding
 from diffulex.kernels.linear import Activation, Experts, multiplied
@@ -20,6 +21,9 @@ from diffulex.kernels.pool import Pool
 class TritonOps(Ops):
     name = "triton"
     capturable = True
+
+    def __init__(self, card: Card) -> None:
+        self.card = card
 
     def pack(self, model: nn.Module) -> None:
         for matrix in multiplied(model):
@@ -38,7 +42,7 @@ class TritonOps(Ops):
         return grouped_mlp(x, experts, chosen, weights)
 
     def attention(self, batch: Batch, pool: Pool) -> Attention:
-        return TritonAttention(batch, pool)
+        return TritonAttention(batch, pool, self.card)
 
     def sample(self, logits: Tensor, num_tokens: int, settings: Tensor, best: int) -> Tensor:
         return sampler.sample(logits, num_tokens, settings, best)

@@ -1,0 +1,24 @@
+"""What the kernels' launches need to know of a GPU."""
+
+from typing import NamedTuple
+
+import torch
+
+
+class Card(NamedTuple):
+    """The defaults are an H100's, which Triton's interpreter stands in for."""
+
+    capability: int = 90
+    multiprocessors: int = 132
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Card":
+        if device.type != "cuda":
+            return cls()
+        properties = torch.cuda.get_device_properties(device)
+        return cls(10 * properties.major + properties.minor, properties.multi_processor_count)
+
+    @property
+    def shared_memory(self) -> int:
+        """The bytes that one program may use. An unknown card gets the least of any since Ampere."""
+        return 1024 * {70: 96, 75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}.get(self.capability, 99)

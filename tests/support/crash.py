@@ -1,0 +1,5 @@
+import os
+
+
+def crash(*_):
+    os._exit(1)
