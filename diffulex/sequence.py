@@ -159,7 +159,8 @@ class Sequence:
         one that only moves, pass its entry of `samples`.
         """
         token = operator.index(token)
-        self._check_writable("wrote", position)
+        if self.holes or not self.settled <= position < len(self.tokens):
+            self._check_writable("wrote", position)
         if token == self.mask_id or not 0 <= token < self.model.vocab_size:
             raise StrategyError(f"It wrote {token} at position {position}, which is the mask or not a token.")
         fills = self._is_masked[position]

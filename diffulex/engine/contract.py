@@ -19,7 +19,8 @@ Rows = tuple["array[int]", "array[int]"]
 """A span's input ids and key bounds."""
 
 _WHOLE = (int, numbers.Integral)
-_LISTS = (list, range, abc.Sequence)
+_LISTS = (list, range, tuple, abc.Sequence)
+"""The abstract classes come last, since asking them is slow."""
 
 
 def checked_plan(forward: Forward, seq: Sequence, job: Job, computed: int, final: int, shift: int) -> list[Rows]:
@@ -31,6 +32,8 @@ def checked_plan(forward: Forward, seq: Sequence, job: Job, computed: int, final
         _expect("hook.function", forward.hook.function, abc.Callable, "a function")
         _expect("hook.arguments", forward.hook.arguments, tuple, "a tuple")
     _expect("branches", forward.branches, _LISTS, "a list of Forwards")
+    if not forward.branches:
+        return found
     rows = 0
     for index, branch in enumerate(forward.branches):
         _expect(f"branches[{index}]", branch, Forward, "a Forward")
@@ -69,9 +72,10 @@ def check_module_can_run(forward: Forward, see: "array[int]", model: ModelFacts)
 
 def _checked_span(forward: Forward, seq: Sequence, extent: int, computed: int, final: int, shift: int) -> Rows:
     start, end = forward.start, forward.end
-    for name in ("start", "end", "final"):
-        _expect(name, getattr(forward, name), _WHOLE, "a whole number")
-    _expect("adapter", forward.adapter, bool, "True or False")
+    if not (type(start) is type(end) is type(forward.final) is int and type(forward.adapter) is bool):
+        for name in ("start", "end", "final"):
+            _expect(name, getattr(forward, name), _WHOLE, "a whole number")
+        _expect("adapter", forward.adapter, bool, "True or False")
     if not 0 <= start < end <= extent:
         raise StrategyError(f"Its span {start}..{end} is empty, or not within its extent 0..{extent}.")
     if start > computed:
@@ -83,7 +87,8 @@ def _checked_span(forward: Forward, seq: Sequence, extent: int, computed: int, f
         raise StrategyError(f"Its span {start}..{end} has {len(ids)} tokens and {len(see)} entries in `see`.")
     if forward.tokens is not None:
         _within("tokens", ids, 0, seq.model.vocab_size)
-    _within("see", see[:1] if one_bound else {*see}, 1, max(end, computed) + 1)
+    if not (one_bound and 0 < see[0] <= end):
+        _within("see", {*see}, 1, max(end, computed) + 1)
     if forward.alignment not in (None, "shift", "no_shift"):
         raise StrategyError(f"It has the unknown alignment {forward.alignment!r}.")
     shift = shift_of(forward, shift)
@@ -100,17 +105,22 @@ def _checked_span(forward: Forward, seq: Sequence, extent: int, computed: int, f
             raise StrategyError(f"It calls {final}..{forward.final} final, but computes only {start}..{end}.")
         if max(see[final - start : forward.final - start]) > forward.final:
             raise StrategyError(f"It calls the positions below {forward.final} final, but they see later ones.")
-    changeable = range(max(start, final, forward.final), end)
+    _check_wants(forward.wants, len(forward.predict), seq)
+    if not (forward.anchor is forward.embeds is forward.rows is forward.position_ids is forward.hide is None):
+        _check_extras(forward, seq, see, computed, final)
+    return ids, see
+
+
+def _check_extras(forward: Forward, seq: Sequence, see: "array[int]", computed: int, final: int) -> None:
+    changeable = range(max(forward.start, final, forward.final), forward.end)
     if forward.anchor is not None:
-        _within("anchor", [forward.anchor], changeable.start, end + 1)
+        _within("anchor", [forward.anchor], changeable.start, forward.end + 1)
     if forward.embeds is not None:
         _check_embeds(forward.embeds, changeable, seq)
     if forward.rows is not None:
         _check_rows(forward, computed, final)
     if forward.position_ids is not None or forward.hide is not None:
         _check_unusual(forward, see, changeable)
-    _check_wants(forward.wants, len(forward.predict), seq)
-    return ids, see
 
 
 def _check_whole_blocks(forward: Forward, see: "array[int]", block: int) -> None:

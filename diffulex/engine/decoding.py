@@ -75,9 +75,10 @@ class Decoding:
                 )
             self._cursor = max(forward.start, self.final)  # what is final stays as it was computed
             self.inputs.feed(forward, *own, self._cursor, self._slots)
-            self._branches = [self.inputs.copy() for _ in others]
-            for branch, inputs, its in zip(forward.branches, self._branches, others, strict=True):
-                inputs.feed(branch, *its, branch.start, self._slots)
+            self._branches = []
+            for index, its in enumerate(others):
+                self._branches.append(inputs := self.inputs.copy())
+                inputs.feed(branch := forward.branches[index], *its, branch.start, self._slots)
             if self.seq.model.offers is not None:
                 for each, inputs in zip((forward, *forward.branches), (self.inputs, *self._branches), strict=True):
                     check_module_can_run(each, inputs.see, self.seq.model)
@@ -89,8 +90,8 @@ class Decoding:
         forward, shift, block = self.plan(), self._shift, self.seq.model.routing_block
         own = Span.of(forward, self.inputs, max(self._cursor, self.final), shift, block, path[-1] if path else None)
         spans = [own]
-        for branch, inputs in zip(forward.branches, self._branches, strict=True):
-            spans.append(Span.of(branch, inputs, branch.start, shift, block, own))
+        for index, branch in enumerate(forward.branches):
+            spans.append(Span.of(branch, self._branches[index], branch.start, shift, block, own))
         return Step(self, spans, path)
 
     def first_part(self, budget: int) -> Step | None:
@@ -130,8 +131,11 @@ class Decoding:
 
     def ran(self, end: int) -> None:
         """The plan's own rows have run up to here."""
-        self._cursor, self.computed = end, max(self.computed, end)
-        self.final = max(self.final, min(end, self.plan().final))
+        self._cursor, final = end, self.plan().final
+        if end > self.computed:
+            self.computed = end
+        if final > self.final:
+            self.final = max(self.final, min(end, final))
 
     def apply(self, prediction: Prediction) -> tuple[int, int | None]:
         """Hand the strategy its prediction. Gives how far the text is settled now, and the branch that it kept."""

@@ -1,6 +1,7 @@
 """Lays the spans of a model call side by side as one batch."""
 
 from array import array
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -14,8 +15,8 @@ from diffulex.models.adapters import OWN
 
 def flatten(spans: dict[Span, "array[int]"], page_size: int, scratch_page: int, runner: Runner) -> Batch:
     """Each span comes with its request's pages, and after its parent."""
-    ids, see, places = array("q"), array("q"), array("q")
-    predicted, unstored, sizes = list[int](), list[int](), list[tuple[int, int, int, int, int]]()
+    ids, see, scattered = array("q"), array("q"), dict[int, Sequence[int]]()
+    predicted, unstored, sizes = list[int](), list[int](), list[int]()
     tables, padding = array("q"), array("q", [scratch_page]) * max(map(len, spans.values()))
     for span, pages in spans.items():
         rows, inputs, first = span.rows, span.inputs, len(ids)
@@ -31,21 +32,24 @@ def flatten(spans: dict[Span, "array[int]"], page_size: int, scratch_page: int, 
             index = {row: first + count for count, row in enumerate(rows)}
             unstored += [index[row] for row in index.keys() - span.stored]
             predicted += [index[max(0, position - span.shift)] for position in span.predict]
-            offset = 0
-        places.extend(rows)
+            offset, scattered[first] = 0, rows
         tables += pages
         tables += padding[len(pages) :]
         anchor = span.forward.end if span.forward.anchor is None else span.forward.anchor
-        sizes.append((first, len(rows), len(span.predict), offset, anchor))
-    firsts, lengths, counts, offsets, anchors = np.array(sizes, np.int64).T
-    owner, positions = np.repeat(np.arange(len(spans)), lengths), np.frombuffer(places, np.int64)
+        sizes += first, len(rows), rows[0], len(span.predict), offset, anchor
+    firsts, lengths, lowest, counts, offsets, anchors = np.array(sizes, np.int64).reshape(len(spans), -1).T
+    owner = np.repeat(np.arange(len(spans)), lengths)
+    positions = np.arange(len(ids)) + (lowest - firsts)[owner]
+    for first, rows in scattered.items():
+        positions[first : first + len(rows)] = rows
     table, scratch_slot = np.frombuffer(tables, np.int64).reshape(len(spans), -1), scratch_page * page_size
     if any(span.parent is not None for span in spans):
         table, page_size = _table_of_slots(list(spans), table, page_size), 1
-    slots = table[owner, positions // page_size] * page_size + positions % page_size
+    columns = positions // page_size
+    slots = (table[owner, columns] - columns) * page_size + positions
     slots[unstored] = scratch_slot
     key_bounds = np.frombuffer(see, np.int64)
-    wanted = np.array(predicted, np.int64) + np.repeat(offsets, counts)
+    wanted = np.fromiter(predicted, np.int64, len(predicted)) + np.repeat(offsets, counts)
     batch = Batch(
         ids=torch.from_numpy(np.frombuffer(ids, np.int64)),
         positions=torch.from_numpy(positions),

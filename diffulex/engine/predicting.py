@@ -45,8 +45,9 @@ def _draw(sampler: Sampler, head: Head, rows: Tensor, steps: list[tuple[Step, li
     draws = [step.decoding.draw(span) for step, spans in steps for span in spans if span.predict]
     drawn = iter(sampler.predict(head, rows, draws))
     for step, spans in steps:
-        step.prediction, *branches = (next(drawn) if span.predict else Prediction() for span in spans)
-        step.prediction.branches = branches
+        step.prediction = first = next(drawn) if spans[0].predict else Prediction()
+        if len(spans) > 1:
+            first.branches = [next(drawn) if span.predict else Prediction() for span in spans[1:]]
 
 
 def _predict_hooked(sampler: Sampler, runner: Runner, logits: Tensor, steps: list[Step]) -> None:

@@ -77,7 +77,9 @@ class Request:
         output, steps, own = self.output, self.decoding.steps, piece.step.spans[0]
         if not output.positions_computed:
             output.cached_tokens = own.stored[0] if own.stored else own.forward.end
-        output.positions_computed += piece.step.size + sum(guess.size for guess in piece.guesses)
+        output.positions_computed += piece.step.size
+        for guess in piece.guesses:
+            output.positions_computed += guess.size
         output.new_tokens = 0
         collector, seen = self.collector, piece.step.seen
         if collector and seen and (excess := collector.take(own, seen, piece.is_last)):
@@ -86,12 +88,10 @@ class Request:
         if not piece.is_last:
             self.decoding.ran(own.rows[-1] + 1)
             return []
-        path, unused = list[Span](), list(piece.guesses)
-        step: Step | None = piece.step
-        while step is not None:
-            path += self._take(step)
-            step = speculation.matching(self.decoding, path, unused) if unused and self.plan() else None
+        path, unused = self._take(piece.step), piece.guesses
+        while unused and self.plan() and (step := speculation.matching(self.decoding, path, unused)) is not None:
             unused = [guess for guess in unused if guess is not step]
+            path += self._take(step)
         output.steps = self.decoding.steps
         output.nfe += output.steps > steps
         if self._watched and not output.is_finished:
@@ -128,7 +128,10 @@ class Request:
             assert prediction is not None
             self.fail(self._blame(prediction))
             return step.spans[:1]
-        if any(math.isnan(sum(each.confidence.values())) for each in (prediction, *prediction.branches)):
+        total = sum(prediction.confidence.values())
+        for branch in prediction.branches:
+            total += sum(branch.confidence.values())
+        if math.isnan(total):
             decoding.steps += 1
             self.fail(f"The model gave logits that are NaN or infinite, in forward {decoding.steps}.")
             return step.spans[:1]
@@ -149,8 +152,10 @@ class Request:
         """Filling counts only beyond the most that was ever filled, so that writing and erasing must end."""
         seq, patience = self.decoding.seq, self.decoding.strategy.patience
         filled = seq.num_filled - seq.num_erased
-        self._idle_forwards = 0 if filled > self._most_filled or settled > seq.settled else self._idle_forwards + 1
-        self._most_filled = max(self._most_filled, filled)
+        if filled > self._most_filled:
+            self._idle_forwards, self._most_filled = 0, filled
+        else:
+            self._idle_forwards = 0 if settled > seq.settled else self._idle_forwards + 1
         if self._idle_forwards > patience:
             raise StrategyError(f"It made no progress in {patience} forwards.")
 

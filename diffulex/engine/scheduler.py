@@ -48,7 +48,7 @@ class Scheduler:
             if unpublished and unpublished[0] in under_way and self._can_share(request):
                 continue  # sharing those pages next step is cheaper than computing them twice
             piece = request.piece(budget)
-            if piece.step.size > budget and pieces:
+            if (size := piece.step.size) > budget and pieces:
                 self._round.appendleft(request)  # it opens the next step, where a piece of any size may run
                 break
             if (missing := self._missing_pages(request, [piece.step])) > self.pool.available:
@@ -58,7 +58,7 @@ class Scheduler:
                 if missing:
                     self._take_pages(request, [piece.step])
                 pieces.append(piece)
-                budget -= piece.step.size
+                budget -= size
                 under_way.update(unpublished)
         for piece in pieces:
             if piece.request.speculative_steps and not self._round:
@@ -170,6 +170,9 @@ class Scheduler:
         return max(0, -(-end // page_size) - len(request.pages)), -(-private // page_size) - len(request.lent)
 
     def _missing_pages(self, request: Request, steps: list[Step]) -> int:
+        spans = steps[0].spans
+        if len(steps) == len(spans) == 1 and spans[0].forward.end <= len(request.pages) * self._options.page_size:
+            return 0  # most steps: no branch, and no new page
         return sum(self._needs(request, steps))
 
     def _take_pages(self, request: Request, steps: list[Step]) -> None:

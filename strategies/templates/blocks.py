@@ -11,6 +11,8 @@ from typing import Any
 
 from diffulex import Prediction, Sequence, Strategy, Wants
 
+_PLAIN = Wants()
+
 
 class BlockStatus(enum.Enum):
     """Where a block is in its life."""
@@ -90,7 +92,7 @@ class Blockwise(Strategy[Blocks]):
 
     def wants(self, seq: Sequence) -> Wants:
         """What predictions must hold besides a token and a confidence."""
-        return Wants()
+        return _PLAIN
 
     def is_finished(self, seq: Sequence, block: Block) -> bool:
         """Whether the block's tokens are final. By default they are once it has no mask."""
