@@ -18,7 +18,7 @@ from diffulex.errors import UsageError
 
 FORMAT = 1
 CONFIG, RUN, SAMPLES, TRACES, SUMMARY = "config.yaml", "run.json", "samples.jsonl", "traces.jsonl", "summary.json"
-SWEEP = "sweep.json"
+SWEEP, LAUNCHER = "sweep.json", "launcher.json"
 _NUMBERS = ("index", "score", "elapsed", "samples", "errors", "accuracy", "tpf", "tokens_per_second")
 
 Record = dict[str, Any]

@@ -13,7 +13,7 @@ from diffulex import registry
 from diffulex.compat import names as original_names
 from diffulex.devices import choose_device
 from diffulex.engine_options import EngineOptions, WeightOptions
-from diffulex.errors import UsageError, unknown, warn
+from diffulex.errors import UnfitStrategyError, UsageError, unknown, warn
 from diffulex.loading.inspection import inspect_model, inspect_own_module
 from diffulex.loading.modules import placed_like
 from diffulex.models.info import ModelInfo
@@ -21,10 +21,6 @@ from diffulex.options import options_of
 from diffulex.strategy import Strategy
 
 DEFAULT_MAX_MODEL_LEN = 4096
-
-
-class UnfitStrategyError(UsageError):
-    """The strategy can't run this model, whatever its options."""
 
 
 @dataclass(frozen=True)

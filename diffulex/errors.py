@@ -14,6 +14,14 @@ class UsageError(ValueError):
         """None if no single one is at fault."""
 
 
+class UnfitStrategyError(UsageError):
+    """A strategy can't run a model, whatever its options. `why` gives the model and the reason."""
+
+    def __init__(self, *args: object, why: str = "") -> None:
+        super().__init__(*args)
+        self.why = why
+
+
 class StrategyError(RuntimeError):
     """A strategy broke its contract with the engine."""
 

@@ -101,6 +101,7 @@ def test_imports_point_down():
     ("library", "pattern", "home"),
     [
         ("lm-eval", r"lm_eval(\.\w+)*\._[a-z]|\._filters\b", "bench.tasks.private"),
+        ("hydra-core", r"\.multirun\(", "bench.runs.launch"),
         ("ray", r"\bray\._", "parallel.data.gateway"),
         ("datasets", r"\bdatasets\.data_files", "bench.tasks.data"),
         ("peft", r"\bpeft\.tuners", "loading.adapter_tensors"),

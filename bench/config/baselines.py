@@ -1,12 +1,56 @@
-"""Sweeps over strategies, which don't all take the same options."""
+"""Sweeps over strategies, which don't all take the same options, nor all run the same models."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 from diffulex import registry
+from diffulex.errors import UnfitStrategyError, UsageError, warn
 from diffulex.options import options_of
 
-from .settings import BenchConfig, effective_engine, strategy_options_in
+from .overrides import Globbed
+from .settings import BenchConfig, effective_engine, located, strategy_options_in
+
+
+class Unfit:
+    """Leaves out the strategies that a glob matched and the model can't run. One that is named stays an error."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, dict[str, None]] = {}
+
+    @contextmanager
+    def passed_over(self, overrides: Mapping[str, Any]) -> Iterator[Callable[[BenchConfig], BenchConfig]]:
+        """Gives a check for the point. If that fails, the rest of the block is skipped."""
+        name = overrides.get("engine.decoding_strategy", overrides.get("strategy"))
+
+        def check(point: BenchConfig) -> BenchConfig:
+            if isinstance(name, Globbed):
+                effective_engine(point.model, own_options(point.model, point.engine, point.origins), point.origins)
+            return point
+
+        try:
+            yield check
+        except UnfitStrategyError as error:
+            if not isinstance(name, Globbed):
+                raise
+            self._names.setdefault(error.why, {})[name] = None
+
+    def reported(self, points: Sequence[BenchConfig]) -> list[BenchConfig]:
+        messages = [
+            f"The sweep leaves out {', '.join(names)}, which cannot run {why}." for why, names in self._names.items()
+        ]
+        if not points:
+            raise UsageError(f"No strategy is left. {' '.join(messages)}")
+        for message in messages:
+            warn(message)
+        return [dataclasses.replace(point, warnings=(*point.warnings, *messages)) for point in points]
+
+
+def own_options(model: str, engine: Mapping[str, Any], origins: Mapping[str, str]) -> dict[str, Any]:
+    """Without those that the strategy lacks."""
+    lacking = set(strategy_options_in(engine)) - options_of(_strategy(model, engine, origins)).keys()
+    return {name: value for name, value in engine.items() if name not in lacking}
 
 
 def with_own_options(points: Sequence[BenchConfig]) -> list[BenchConfig]:
@@ -17,7 +61,7 @@ def with_own_options(points: Sequence[BenchConfig]) -> list[BenchConfig]:
     named = {repr(point.engine.get("decoding_strategy") or [point.model]) for point in points}
     if len(named) == 1 or not any(strategy_options_in(point.engine) for point in points):
         return list(points)
-    declared = [options_of(registry.find_strategy(_strategy(point))) for point in points]
+    declared = [options_of(_strategy(point.model, point.engine, point.origins)) for point in points]
     taken = {each for point, own in zip(points, declared, strict=True) for each in _given(point) if each[0] in own}
     kept: list[BenchConfig] = []
     for point, own in zip(points, declared, strict=True):
@@ -38,8 +82,10 @@ def _given(point: BenchConfig) -> set[tuple[str, str | None]]:
     return {(name, point.origins.get(f"engine.{name}")) for name in strategy_options_in(point.engine)}
 
 
-def _strategy(point: BenchConfig) -> str | type:
-    if name := point.engine.get("decoding_strategy"):
-        return name
-    general = {name: value for name, value in point.engine.items() if name not in strategy_options_in(point.engine)}
-    return effective_engine(point.model, general, point.origins).decoding_strategy
+def _strategy(model: str, engine: Mapping[str, Any], origins: Mapping[str, str]) -> type:
+    general = {name: value for name, value in engine.items() if name not in strategy_options_in(engine)}
+    name = engine.get("decoding_strategy") or effective_engine(model, general, origins).decoding_strategy
+    try:
+        return registry.find_strategy(name)
+    except UsageError as error:
+        raise located(error, origins) from None

@@ -12,7 +12,7 @@ from diffulex.errors import UsageError
 from diffulex.loading.files import read_text
 
 
-def read_mapping(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
+def read_mapping(path: Path, *, may_be_empty: bool = False) -> tuple[dict[str, Any], dict[str, int]]:
     """The mapping in a YAML or JSON file, and the line of each dotted key."""
     text = read_text(path)
     is_json = text.lstrip().startswith("{")
@@ -31,6 +31,8 @@ def read_mapping(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
     if is_json:
         with contextlib.suppress(json.JSONDecodeError):  # then it is YAML in braces
             document = json.loads(text)  # YAML would leave an escaped emoji as two halves
+    if document is None and may_be_empty:
+        return {}, {}
     if not isinstance(document, dict):
         raise UsageError(f"{path}, line 1: expected a mapping with the sections engine and eval.")
     return document, dict(_key_lines(node, "", path))

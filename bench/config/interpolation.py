@@ -1,7 +1,7 @@
 """Keeps text apart from OmegaConf's syntax, in which `${...}` is a reference and `???` a missing value."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import yaml
@@ -19,28 +19,32 @@ class Template(str):
 
 
 def as_templates(value: Any) -> Any:
-    return _each_string(value, lambda text: Template(text) if "${" in text else text)
+    return each_string(value, lambda text: Template(text) if "${" in text else text)
 
 
-def hidden(value: Any) -> Any:
-    """A value from the command line, for OmegaConf. Only a template's references and escapes are left for it to see."""
+def hidden(value: Any, variables: Collection[str] = ()) -> Any:
+    """A value from the command line, for OmegaConf. Only a template's references and escapes are left for it to see.
+
+    `variables` are the config's keys beside its sections.
+    """
 
     def opening(found: re.Match[str]) -> str:
-        if isinstance(found.string, Template) and (len(found[1]) % 2 or _refers(found.string[found.end() :])):
+        rest = found.string[found.end() :]
+        if isinstance(found.string, Template) and (len(found[1]) % 2 or _refers(rest, variables)):
             return found[0]
         return f"{found[1]}{_DOLLAR}{{"
 
-    return _each_string(value, lambda text: _TEXT * bool(_MISSING.fullmatch(text)) + str(_OPENING.sub(opening, text)))
+    return each_string(value, lambda text: _TEXT * bool(_MISSING.fullmatch(text)) + str(_OPENING.sub(opening, text)))
 
 
 def from_file(value: Any) -> Any:
     """A file's value, for OmegaConf. In a file, a backslash before `???` makes it text."""
-    return _each_string(value, lambda text: _TEXT + text[1:] if text != "???" and _MISSING.fullmatch(text) else text)
+    return each_string(value, lambda text: _TEXT + text[1:] if text != "???" and _MISSING.fullmatch(text) else text)
 
 
 def revealed(value: Any) -> Any:
     """Undoes `hidden` and `from_file`, once OmegaConf has resolved the references."""
-    return _each_string(value, lambda text: text.replace(_DOLLAR, "$").replace(_TEXT, ""))
+    return each_string(value, lambda text: text.replace(_DOLLAR, "$").replace(_TEXT, ""))
 
 
 def escaped(text: str) -> str:
@@ -48,21 +52,29 @@ def escaped(text: str) -> str:
     return "\\" * bool(_MISSING.fullmatch(text)) + _OPENING.sub(r"\1\1\\${", text)
 
 
-def to_yaml(document: Mapping[str, Any]) -> str:
-    """A config file whose strings all read back as the text that they are."""
-    return yaml.dump(_each_string(document, escaped), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+def to_yaml(document: Any, *, escape: bool = True) -> str:
+    """A config file whose strings all read back as the text that they are, or without `escape` as references."""
+    return yaml.dump(
+        each_string(document, escaped if escape else str), Dumper=_Dumper, sort_keys=False, allow_unicode=True
+    )
 
 
-def _refers(rest: str) -> bool:
+def refers_to(value: Any, key: str) -> bool:
+    return re.search(rf"\$\{{(?:[\w.]+:)?[\s.]*{re.escape(key)}\b", repr(value)) is not None
+
+
+def _refers(rest: str, variables: Collection[str]) -> bool:
+    if re.split(r"[.\[}]", rest)[0].strip() in variables:
+        return True
     found = _REFERENCE.match(rest)
     return found is not None and (found["resolver"] is None or OmegaConf.has_resolver(found["resolver"]))
 
 
-def _each_string(value: Any, change: Callable[[str], str]) -> Any:
+def each_string(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, Mapping):
-        return {key: _each_string(inner, change) for key, inner in value.items()}
+        return {key: each_string(inner, change) for key, inner in value.items()}
     if isinstance(value, list | tuple):
-        return [_each_string(inner, change) for inner in value]
+        return [each_string(inner, change) for inner in value]
     return change(value) if isinstance(value, str) else value
 
 

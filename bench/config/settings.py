@@ -75,6 +75,21 @@ class EvalOptions(Checked):
         return list(dict.fromkeys(name.strip() for name in self.dataset_name.split(",") if name.strip()))
 
 
+@dataclass(frozen=True)
+class Placement:
+    """From the `hydra:` section."""
+
+    folder: str | None = None
+    """The run's or the sweep's own folder, in place of a new one below eval.output_dir."""
+    folder_key: str = "hydra.run.dir"
+    subfolder: str | None = None
+    """The point's folder within the sweep's."""
+    launcher: Mapping[str, Any] | None = None
+    """The settings of a launcher plug-in, or None to run in this process."""
+    written: Mapping[str, Any] | None = None
+    """The whole section, unresolved, if it was asked for."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class BenchConfig:
     """One run, composed but not yet checked against its checkpoint."""
@@ -89,6 +104,7 @@ class BenchConfig:
     """In a sweep, the overrides that set this point apart. An option that its strategy lacks is not among them."""
     warnings: tuple[str, ...] = ()
     profiler: "ProfilerOptions | None" = None
+    placement: Placement = Placement()
 
     @classmethod
     def of(cls, engine: Mapping[str, Any], evaluation: Mapping[str, Any], origins: Mapping[str, str]) -> Self:
@@ -128,6 +144,21 @@ def with_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
     sections = {"engine": options_of(EngineOptions), "eval": options_of(EvalOptions)}
     defaults = {f"{section}.{name}": each.default for section in sections for name, each in sections[section].items()}
     return {**settings, **{key: default for key, default in defaults.items() if key not in settings}}
+
+
+def origin_of(key: str, origins: Mapping[str, str]) -> str | None:
+    """That of the key, or of the nearest mapping around it. What the command line set is there as a whole."""
+    parts = key.partition("[")[0].split(".")
+    around = [origins.get(".".join(parts[:end])) for end in range(len(parts), 0, -1)]
+    return COMMAND_LINE if COMMAND_LINE in around else next(filter(None, around), None)
+
+
+def fault(error: Exception, origins: Mapping[str, str], file: object = None) -> UsageError:
+    """An error of OmegaConf's, led by the file, the line and the key at fault."""
+    key, message = getattr(error, "full_key", None) or "", str(error).strip().splitlines()[0].removesuffix(".")
+    origin = origin_of(key, origins) or file
+    parts = [None if origin == COMMAND_LINE else origin, key, message]
+    return UsageError(": ".join(map(str, filter(None, parts))) + ".")
 
 
 def located(error: UsageError, origins: Mapping[str, str]) -> UsageError:

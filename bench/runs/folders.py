@@ -25,13 +25,16 @@ _RUN_KEYS = ("model", "settings", "versions", "hardware", "warnings", "resumes",
 
 
 @contextmanager
-def create(plans: Sequence[RunPlan], parent: Path) -> Iterator[tuple[Path, list[Path]]]:
-    """The folder of a run or a sweep, locked until the block ends, and the folder of each of its runs."""
+def create(plans: Sequence[RunPlan], scratch: str | None = None) -> Iterator[tuple[Path, list[Path]]]:
+    """The folder of a run or a sweep, locked until the block ends, and the folder of each of its runs.
+
+    `scratch` takes the place of the folder that the settings name.
+    """
     options, sweeps = plans[0].config.eval, len(plans) > 1
-    names = [""]
-    if sweeps:
-        labels = (label(plan.config.swept) for plan in plans)
-        names = [f"{index:0{len(str(len(plans) - 1))}}_{_file_name(text)}" for index, text in enumerate(labels)]
+    placement = plans[0].config.placement
+    key = "eval.output_dir" if placement.folder is None else placement.folder_key
+    parent = Path(scratch or placement.folder or options.output_dir).expanduser()
+    names = _point_names(plans) if sweeps else [""]
     records = [plan.record() for plan in plans]
 
     def fill(root: Path) -> None:
@@ -45,28 +48,42 @@ def create(plans: Sequence[RunPlan], parent: Path) -> Iterator[tuple[Path, list[
 
     with ExitStack() as stack:
         try:
-            if options.use_run_subdirectory:
+            if options.use_run_subdirectory and placement.folder is None:
                 root = store.new_folder(parent, "sweep" if sweeps else "run", _file_name(options.dataset_name), fill)
                 stack.enter_context(store.locked(root))
             else:
                 (root := parent).mkdir(parents=True, exist_ok=True)
                 stack.enter_context(store.locked(root))  # first, or two runs could both find the folder empty
-                with _all_or_none(root, names):
+                with _all_or_none(root, names, key):
                     fill(root)
         except OSError as error:
             raise UsageError(
-                f"Can't write to eval.output_dir {parent}: {error.strerror}. "
-                "Nothing has run, so repeat the command once that is mended, or with another eval.output_dir."
+                f"Can't write to {key} {parent}: {error.strerror}. "
+                f"Nothing has run, so repeat the command once that is mended, or with another {key}."
             ) from None
         yield root, [root / name for name in names]
 
 
+def _point_names(plans: Sequence[RunPlan]) -> list[str]:
+    names: list[str] = []
+    for index, plan in enumerate(plans):
+        name = plan.config.placement.subfolder
+        if name is None:
+            name = f"{index:0{len(str(len(plans) - 1))}}_{_file_name(label(plan.config.swept))}"
+        elif Path(name).is_absolute() or ".." in Path(name).parts or not Path(name).parts:
+            raise UsageError(f"hydra.sweep.subdir is {name!r}, which is not a folder inside the sweep's.")
+        elif Path(name) in map(Path, names):
+            raise UsageError(f"hydra.sweep.subdir is {name!r} for two points. Add ${{hydra.job.num}} to it.")
+        names.append(name)
+    return names
+
+
 @contextmanager
-def _all_or_none(root: Path, points: Sequence[str]) -> Iterator[None]:
+def _all_or_none(root: Path, points: Sequence[str], key: str) -> Iterator[None]:
     """Refuses a folder that holds a run. If the block fails, no half of a run is left to block the next try."""
     ours = [RUN, SWEEP, CONFIG, store.SAMPLES, store.TRACES, store.SUMMARY, *filter(None, points)]
     if taken := [name for name in ours if (root / name).exists()]:
-        raise UsageError(f"{root} holds a {taken[0]} already. Choose another eval.output_dir, or use eval.resume.")
+        raise UsageError(f"{root} holds a {taken[0]} already. Choose another {key}, or use eval.resume.")
     try:
         yield
     except BaseException:
@@ -85,12 +102,29 @@ def reopen(plans: Sequence[RunPlan], root: Path) -> list[Path]:
         raise UsageError(f"Can't resume {root}: it holds {len(folders)} runs, and the command asks for {len(plans)}.")
     for plan, folder in zip(plans, folders, strict=True):
         then, now = store.read_record(folder / RUN, _RUN_KEYS), plan.record()
-        if changes := _changed_settings(then["settings"], now["settings"], plan) or _changed_inputs(then, now):
+        # What the machine decides can't be compared where a launcher stands between it and this process.
+        skipped = [] if then["hardware"] and plan.is_local else _of_machine(now)
+        before = {key: value for key, value in then["settings"].items() if key not in skipped}
+        if changes := _changed_settings(before, now["settings"], plan) or _changed_inputs(then, now):
             raise UsageError(f"Can't resume {folder}, since its answers would not be one run's. {'; '.join(changes)}.")
-        for part in ("versions", "hardware"):
+        for part in ("versions", "hardware") if then["hardware"] and plan.is_local else ():
             if differing := [name for name in then[part] if then[part][name] != now[part].get(name)]:
                 warn(f"This run was begun with other {part} ({', '.join(differing)}). Its answers may mix the two.")
     return folders
+
+
+def adopt(plan: RunPlan, folder: Path) -> None:
+    """If the folder was made for a launcher's job and none has begun, it becomes this machine's."""
+    then = store.read_record(folder / RUN)
+    if not then["hardware"]:
+        now = plan.record()
+        then["settings"] |= {key: now["settings"][key] for key in _of_machine(now)}
+        store.write_whole(folder / CONFIG, plan.resolved_config())
+        store.write_record(folder / RUN, then | {part: now[part] for part in ("versions", "hardware")})
+
+
+def _of_machine(record: Record) -> list[str]:
+    return [key for key, origin in record["origins"].items() if origin == "machine"]
 
 
 def _changed_settings(old: Record, new: Record, plan: RunPlan) -> list[str]:

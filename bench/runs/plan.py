@@ -38,6 +38,11 @@ class RunPlan:
     warnings: list[str]
 
     @property
+    def is_local(self) -> bool:
+        """If not, a launcher's job will run it, and only that knows the device and the hardware."""
+        return self.config.placement.launcher is None
+
+    @property
     def groups(self) -> dict[str, Group]:
         return {group.name: group for document in self.documents for group in document.groups}
 
@@ -65,7 +70,7 @@ class RunPlan:
             "warnings": self.warnings,
             "resumes": 0,
             "versions": provenance.versions(),
-            "hardware": provenance.hardware(self.engine),
+            "hardware": provenance.hardware(self.engine) if self.is_local else {},
             "settings": {key: value for key, (value, _) in settings.items()},
             "origins": {key: origin for key, (_, origin) in settings.items()},
         }
@@ -74,7 +79,7 @@ class RunPlan:
         """A config file that repeats this run from any folder, whatever later versions take as defaults."""
         engine: Record = {"model_path": self.config.model}
         for name, (value, source) in self.engine.settings().items():
-            if name != "device" or source == "given":
+            if source != "machine" or (self.is_local and name != "device"):
                 # A strategy's own kinds of value have no YAML, and stay as they were written or defaulted.
                 if isinstance(value, str | int | float | None):
                     engine[name] = value
@@ -111,8 +116,9 @@ def plan_all(points: Sequence[BenchConfig], shown: set[str]) -> list[RunPlan]:
         options = point.eval
         with noted(shown) as warnings:
             try:
-                engine = resolve_config(point.model, point.engine)
-                if engine.options.ray_address is None:
+                local = point.placement.launcher is None
+                engine = resolve_config(point.model, point.engine, local=local)
+                if local and engine.options.ray_address is None:
                     check_devices(engine)
             except UsageError as error:
                 raise located(error, point.origins) from None

@@ -1,22 +1,24 @@
 """`diffulex bench` from its composed configs on: one run, a sweep, or a dry run."""
 
+import dataclasses
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
 
-from diffulex import Diffulex
+from diffulex import Diffulex, UsageError
 from diffulex.config import Config
 from diffulex.mishaps import cause_of
 from diffulex.terminal import printable
 
 from .. import store
 from ..analysis import report, sweep
+from ..config import load_points
 from ..config.notices import noted
-from ..config.settings import BenchConfig
+from ..config.settings import BenchConfig, Placement
 from ..store import Record
-from . import folders
+from . import folders, launch
 from .execute import complete
 from .plan import RunPlan, plan_all
 
@@ -46,9 +48,11 @@ class _Engines:
 def run(points: Sequence[BenchConfig], dry_run: bool = False) -> int:
     """Gives the exit status: 1 if a sample failed or the run was cut short. Every point is checked first."""
     shown: set[str] = set()
-    options = points[0].eval
+    options, launcher = points[0].eval, points[0].placement.launcher
     root = Path(options.resume).expanduser() if options.resume else None
     saves = options.save_results or root is not None
+    if launcher is not None and not saves:
+        raise UsageError("A launcher's jobs hand in their results as files, so eval.save_results can't be false.")
     try:
         with ExitStack() as stack:
             plans, on_resuming = plan_all(points, shown), list[str]()
@@ -61,11 +65,19 @@ def run(points: Sequence[BenchConfig], dry_run: bool = False) -> int:
                 for plan in plans:
                     first = plan.queries[0][0]
                     report.print_plan(plan.config.swept, plan.settings(), first.instance.args[0], first.prompt_ids)
+                if root is None and (folder := points[0].placement.folder) is not None:
+                    print(f"The results would go to {printable(folder)}.")
                 return 0
             if root is None:
-                parent = options.output_dir if saves else stack.enter_context(tempfile.TemporaryDirectory())
-                root, each_folder = stack.enter_context(folders.create(plans, Path(parent).expanduser()))
-            summaries = _complete_all(plans, each_folder, shown, on_resuming)
+                scratch = None if saves else stack.enter_context(tempfile.TemporaryDirectory())
+                root, each_folder = stack.enter_context(folders.create(plans, scratch))
+            launch.remember(root, launcher)
+            if launcher is None:
+                summaries = _complete_all(plans, each_folder, shown, on_resuming)
+            else:
+                if each_folder == [root]:
+                    stack.close()  # the one job takes this very lock
+                summaries = launch.complete_all(launcher, root, each_folder, _complete_alone)
             if len(plans) > 1:
                 report.print_sweep(sweep.conclude(root, summaries))
             else:
@@ -75,7 +87,8 @@ def run(points: Sequence[BenchConfig], dry_run: bool = False) -> int:
             print(f"\nInterrupted. To go on: {report.resume_command(root)}", file=sys.stderr)
         raise
     except Exception as error:
-        if not saves or root is None or (cause := cause_of(error)) is None:
+        cause = printable(error) if isinstance(error, launch.LaunchError) else cause_of(error)
+        if not saves or root is None or cause is None:
             raise
         print(f"error: {cause} What has finished is kept. To go on: {report.resume_command(root)}", file=sys.stderr)
         return 1
@@ -88,6 +101,16 @@ def run(points: Sequence[BenchConfig], dry_run: bool = False) -> int:
         if saves:
             print(f"To try them again: {report.resume_command(root)}", file=sys.stderr)
     return 1 if errors else 0
+
+
+def _complete_alone(folder: Path) -> None:
+    """A launcher's job. It resumes its folder, so it goes on where it stopped if the cluster starts it again."""
+    [point] = load_points(None, flags={"eval.resume": str(folder)})
+    plans = plan_all([dataclasses.replace(point, placement=Placement())], shown := set[str]())
+    with store.locked(folder):
+        with noted(shown) as on_resuming:
+            folders.reopen(plans, folder)
+        _complete_all(plans, [folder], shown, on_resuming)
 
 
 def _complete_all(
@@ -104,6 +127,7 @@ def _complete_all(
             warnings[:] = on_resuming
             # A sweep's point can also be resumed by itself, under its own lock.
             with store.locked(each_folder[index]) if sweeps else nullcontext():
+                folders.adopt(plans[index], each_folder[index])
                 summaries[index] = complete(plans[index], each_folder[index], engines, warnings)
     return [summaries[index] for index in range(len(plans))]
 

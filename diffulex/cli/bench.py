@@ -24,10 +24,18 @@ def main(argv: list[str]) -> int:
         return 0
     if args.sample is not None:
         raise UsageError("--sample goes with --explain RUN_FOLDER.")
+    if args.cfg is None and (args.package is not None or args.resolve):
+        raise UsageError("--package and --resolve go with --cfg job.")
     from diffulex.bench.config import load_points
 
     flagged = {key: _value(key, value) for key, value in vars(args).items() if key.startswith(("engine.", "eval."))}
-    points = load_points(args.config, words, args.multirun, flagged)
+    where = {"config_dir": args.config_dir, "config_name": args.config_name}
+    points = load_points(args.config, words, args.multirun, flagged, **where, keep_hydra=args.cfg in ("hydra", "all"))
+    if args.cfg is not None:
+        from diffulex.bench.config.show import show
+
+        print(printable(show(points, args.cfg, args.package)), end="")
+        return 0
     from diffulex.bench.runs.session import run  # only now, so that a mistake in the config doesn't wait for lm-eval
 
     return run(points, dry_run=args.dry_run)
@@ -43,11 +51,21 @@ def _parser(argv: list[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="diffulex bench",
         usage="%(prog)s [--config RECIPE_OR_FILE] [-m] [--dry-run] [key=value ...]",
-        description="Run lm-eval tasks, by default the bundled model's. A key is model, strategy or task (a Hydra "
-        "group), or engine.NAME or eval.NAME for any option below: engine.block_size=8 is --block-size 8.",
+        description="Run lm-eval tasks, by default the bundled model's. A key is a Hydra group (model, strategy, task, "
+        "hydra/launcher or your own), or engine.NAME or eval.NAME for any option below: engine.block_size=8 is "
+        "--block-size 8.",
         allow_abbrev=False,
     )
     parser.add_argument("--config", metavar="RECIPE_OR_FILE", help="A recipe's name, a config file or a run's folder.")
+    parser.add_argument(
+        "--config-dir", "-cd", "--config-path", "-cp", metavar="FOLDER", help="Your own configs and groups."
+    )
+    parser.add_argument(
+        "--config-name", "-cn", metavar="NAME", help="A config in that folder, or a recipe. Default: config."
+    )
+    parser.add_argument("--cfg", "-c", choices=("job", "hydra", "all"), help="Print the composed config, and end.")
+    parser.add_argument("--package", "-p", metavar="KEY", help="With --cfg, print only this part.")
+    parser.add_argument("--resolve", action="store_true", help="Accepted as in Hydra. --cfg job always resolves.")
     parser.add_argument("-m", "--multirun", action="store_true", help="Sweep over every key=a,b,c.")
     parser.add_argument("--dry-run", action="store_true", help="Print each setting, its origin and the first prompt.")
     parser.add_argument("--explain", metavar="RUN_FOLDER", type=Path, help="Write a traced sample's page, and end.")

@@ -3,7 +3,7 @@
 import json
 import re
 
-from diffulex.bench.config.composition import CONFIGS, names_in
+from diffulex.bench.config.search import CONFIGS, names_in
 from diffulex.bench.config.settings import EvalOptions
 from diffulex.options import options_of
 from support import ROOT
@@ -19,6 +19,14 @@ def test_every_option_and_task_is_listed_and_the_example_config_runs(bench):
     file = bench.write("my.yaml", re.search(r"```yaml\n(.*?)```", COOKBOOK, re.DOTALL)[1])
     settings = summary(bench("--config", file, "eval.dataset_limit=1"))["settings"]
     assert (settings["engine.decoding_strategy"], settings["engine.buffer_size"]) == ("multi_bd", 2)
+
+
+def test_the_example_project_runs(bench):
+    for name, text in re.findall(r"```yaml\n# (conf/\S+)\n(.*?)```", COOKBOOK, re.DOTALL):
+        bench.write(name, text)
+    words, folder = re.search(r"diffulex bench (--config-dir .*?) +# writes (.*)", COOKBOOK).groups()
+    assert bench(*words.split(), "eval.max_tokens=2") == bench.folder / folder
+    assert summary(bench.folder / folder)["settings"]["engine.buffer_size"] == 4
 
 
 def test_every_stored_key_is_described(bench):

@@ -5,7 +5,7 @@ import pytest
 
 from diffulex import DiffulexWarning, UsageError, registry
 from diffulex.bench.config import load_points
-from diffulex.bench.config.composition import CONFIGS, names_in
+from diffulex.bench.config.search import CONFIGS, names_in
 
 CLEAN = """\
 format: 1
