@@ -160,7 +160,8 @@ def _label(name: str | type) -> str:
 
 def _refused(label: str, model: ModelInfo, reason: str) -> UsageError:
     valid = ", ".join(name for name in registry.strategy_names() if _runs_on(name, model))
-    return UnfitStrategyError(f"The strategy {label} cannot run {model.name}: {reason}. Valid choices: {valid}.")
+    why = f"{model.name}: {reason}"
+    return UnfitStrategyError(f"The strategy {label} cannot run {why}. Valid choices: {valid}.", why=why)
 
 
 def _runs_on(name: str, model: ModelInfo) -> bool:
