@@ -46,7 +46,6 @@ def load_points(
     paths = list(saved) or [_find(config, config_name, folder)]
     projects = [Project(path, folder, _typed("hydra.searchpath", words)) for path in paths]
     is_ours = "format" in projects[0].document or config is None
-    launches = root is not None or "hydra/launcher" in map(key_of, words)
     if root and is_ours and "hydra/launcher" not in map(key_of, words) and (launcher := saved_launcher(root)):
         words.append(f"hydra/launcher={launcher_option(launcher)}")
     shown: set[str] = set()
@@ -60,12 +59,13 @@ def load_points(
     asked = [(flags | values, swept) for values, swept in expand(words, multirun, options)]
     if root and saved:
         asked = matched(root, list(saved.values()), asked)
+    launches = multirun or "hydra/launcher" in map(key_of, words)
     points: list[BenchConfig] = []
     unfit = Unfit()
     for number, (values, swept) in enumerate(asked):
         if clash := next((key for key in swept if key.removeprefix("eval.") in OUTPUT_OPTIONS), None):
             raise UsageError(f"{clash} can't be swept: a sweep has one folder.")
-        job = Job(len(points), _task_words(words, swept), multirun, launches or multirun, keep_hydra)
+        job = Job(len(points), _task_words(words, swept), multirun, launches, keep_hydra)
         project = projects[number if saved else 0]
         with unfit.passed_over(values) as check:
             with noted(shown) as warnings:

@@ -99,7 +99,7 @@ def _drop_inapplicable(
         return
     # The config as it was before the command line picked the strategy, by itself or else through some other group.
     directly = overrides.keys() & {"strategy", key}
-    others = {group: choice for group, choice in groups.items() if directly and group != "strategy"}
+    others = {group: groups[group] for group in groups if key in overrides or (directly and group != "strategy")}
     before, its_origins = project.compose(others, partial=True)
     inherited = OmegaConf.select(before, key, throw_on_resolution_failure=False)
     if not directly and inherited == name:

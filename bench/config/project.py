@@ -67,7 +67,7 @@ class Project:
             for name in choice if isinstance(choice, list) else [choice]:
                 if name is not REMOVED and not self._has(group, str(name)):
                     raise _unknown_option(group, name, self.options(group))
-        if not (groups or with_hydra or self.document.get("defaults") or "hydra" in self.document):
+        if not (groups or with_hydra or self.document.get("defaults") or "hydra" in repr(self.document)):
             with self._faults():
                 return OmegaConf.create(self._own()), origins_in(self.path, self.lines)
         is_recipe = self._folders() == [CONFIGS] and groups.keys() <= GROUPS.keys()

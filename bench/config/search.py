@@ -1,11 +1,13 @@
 """The folders in which Hydra looks for configs, and how it reads the files there."""
 
 import builtins
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import hydra
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.object_type import ObjectType
 from hydra.core.plugins import Plugins
 from hydra.plugins.config_source import ConfigResult, ConfigSource
@@ -32,10 +34,17 @@ _VERSION_BASE: dict[str, Any] = {"version_base": None} if IS_1_3 else {}
 REPLACE: dict[str, Any] = {} if IS_1_3 else {"replace": True}
 
 
-def initialized() -> hydra.initialize:
+@contextmanager
+def initialized() -> Iterator[None]:
     """Hydra with no search path but the one that a config brings."""
     Plugins.instance().register(FolderSource)
-    return hydra.initialize(None, job_name="diffulex", **_VERSION_BASE)
+    around = GlobalHydra.instance().hydra  # a launcher's job runs inside a Hydra of its own
+    GlobalHydra.instance().clear()
+    try:
+        with hydra.initialize(None, job_name="diffulex", **_VERSION_BASE):
+            yield
+    finally:
+        GlobalHydra.instance().hydra = around
 
 
 def names_in(folder: Path) -> list[str]:

@@ -81,7 +81,9 @@ def parse_with_engine(
     if (config := config_flag.parse_known_args(argv)[0].config) is not None:
         from diffulex.bench.config import load_points
 
-        [recipe] = load_points(config)
+        recipe, *others = load_points(config)
+        if others:
+            raise UsageError(f"{config} holds a sweep, which only `diffulex bench` can run.")
         model, options = recipe.model, dict(recipe.engine)
         parser.set_defaults(recipe=recipe.eval)
     strategy = options.get("decoding_strategy")
