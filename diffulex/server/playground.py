@@ -49,6 +49,7 @@ def options(service: Service) -> Response:
     return json_response(
         {
             "model": service.model_name,
+            "is_demo": config.model.name == "demo",
             "chat": bool(service.encoder.tokenizer.chat_template),
             "sampling": [_control(sampling_options(service)[name], value) for name, value in _SAMPLING.items()],
             "strategies": strategies,

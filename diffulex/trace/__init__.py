@@ -10,6 +10,7 @@ from typing import Any
 from diffulex.errors import UsageError
 from diffulex.outputs import Output
 from diffulex.prompts import Prompt, text_around
+from diffulex.sequence import Write
 
 __all__ = ["to_record", "write_html"]
 
@@ -32,6 +33,7 @@ def to_record(output: Output, tokenizer: Any, prompt: Prompt) -> dict[str, Any]:
         "steps": output.steps,
         "holes": (output.gapped_prompt or []).count(None),
         "pieces": {str(token): tokenizer.decode([token]) for token in sorted(ids)},
+        "joined": _joined(output.trace, tokenizer),
         "writes": [write._asdict() for write in output.trace],
     }
 
@@ -40,8 +42,8 @@ def write_html(record: Mapping[str, Any], path: str | Path) -> None:
     """Write one self-contained page that shows the decoding order and replays it."""
     if record.get("format") != FORMAT:
         raise UsageError(f"This trace has the format {record.get('format')!r}, and this release reads {FORMAT}.")
-    # The first release had neither speculation nor holes, and wrote none of these keys.
-    record = {"steps": record.get("nfe"), "holes": 0, "given": {}, **record}
+    # The first release wrote none of these keys. It had neither speculation nor holes.
+    record = {"steps": record.get("nfe"), "holes": 0, "given": {}, "joined": [], **record}
     # With no "<" in the data, no text can end the script element that holds it.
     data = json.dumps(record).replace("<", "\\u003c")
     page = resources.files(__name__).joinpath("page.html").read_text(encoding="utf-8")
@@ -57,3 +59,17 @@ def _as_text(prompt: Prompt, tokenizer: Any) -> str:
         parts: list[Any] = list(run)
         pieces += parts if kind is str else ["░"] * len(parts) if parts[0] is None else [tokenizer.decode(parts)]
     return "".join(pieces)
+
+
+def _joined(trace: list[Write], tokenizer: Any) -> list[dict[str, Any]]:
+    """The runs of final tokens that each hold some bytes of a character, and only together have a text."""
+    last, groups = {write.offset: write for write in trace}, list[dict[str, Any]]()
+    run: list[Write] = []
+    for _, write in sorted(last.items()):
+        if write.how == "erased" or "\ufffd" not in tokenizer.decode([write.token]):
+            continue
+        run = [*run, write] if run and run[-1].offset == write.offset - 1 else [write]
+        if not (text := tokenizer.decode([each.token for each in run])).endswith("\ufffd"):
+            groups.append({"start": run[0].offset, "end": write.offset + 1, "text": text})
+            run = []
+    return groups

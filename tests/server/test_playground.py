@@ -90,9 +90,128 @@ def test_text_stays_text(page):
     page.click("#run")
     expect(page.locator("#error")).to_contain_text("block_size must be")
     # The demo model writes no markup, so a stand-in for the route does.
-    frame = {"settled": [MARKUP], "draft": [None, MARKUP], "rest": "", "nfe": 1, "seconds": 1, "finish_reason": None}
+    frame = {"settled": [MARKUP], "draft": [None, MARKUP], "rest": "", "erased": [], "nfe": 1, "steps": 1}
     stream = f"data: {json.dumps(frame)}\n\ndata: {json.dumps({'error': {'message': MARKUP}})}\n\n"
     page.route("**/playground/run", lambda route: route.fulfill(body=stream, content_type="text/event-stream"))
     page.click("#run")
     expect(page.locator("#error")).to_have_text(MARKUP)
     expect(page.locator("#output")).to_have_text(MARKUP * 2)
+
+
+def test_the_examples_are_answered(page):
+    for name, result in [("Marbles", 12), ("Books", 15), ("Pens", 33)]:
+        page.click(f"#examples >> text={name}")
+        expect(page.locator("#output")).to_contain_text(f"#### {result}")
+
+
+def test_nothing_of_an_earlier_run_stays_and_an_error_is_in_view_on_a_phone(page, demo):
+    page.set_viewport_size({"width": 360, "height": 640})
+    page.click("#run")
+    expect_answer(page, *chat(demo))
+    page.select_option("#strategy", "bd3lm")
+    expect_answer(page, *chat(demo, decoding_strategy="bd3lm"))
+    page.select_option("#strategy", index=0)
+    for typed, message in [
+        ("0.5-", "accept_threshold must be a number."),
+        ("7", "accept_threshold must be a number from 0 to 1"),
+    ]:
+        page.locator("#option-accept_threshold").select_text()
+        page.keyboard.type(f"{typed}\n")
+        expect(page.locator("#error")).to_contain_text(message)
+        expect(page.locator("#error")).to_be_in_viewport(ratio=1)
+        assert page.locator("#figures b").all_text_contents() == ["0", "0", "0", "0.00", "0"]
+        assert (page.text_content("#output"), page.text_content("#status")) == ("", "failed")
+    assert page.evaluate("scrollY") > 0 and page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_stop_holds_a_replay_where_it_is_and_scrubbing_is_not_denoising(page, demo):
+    page.fill("#option-accept_threshold-slider", "1")
+    page.check("#slow")
+    text, nfe = chat(demo, decoding_options={"accept_threshold": 1})
+    page.clock.install(time=0)
+    page.clock.pause_at(1000)
+    page.click("#run")
+    expect(page.locator("#status")).to_have_text("replaying")
+    page.clock.run_for(1000)
+    shown = int(page.text_content("#nfe"))
+    page.click("#stop")
+    page.clock.run_for(1000)
+    assert 0 < shown < nfe and page.text_content("#status") == f"paused at forward {shown} of {nfe}"
+    page.fill("#step", str(nfe - 1))
+    expect_answer(page, text, nfe)
+    page.fill("#step", "0")
+    assert page.text_content("#status") == f"paused at forward 1 of {nfe}"
+
+
+def test_steps_count_apart_from_forwards(page, demo):
+    page.fill("#option-accept_threshold-slider", "1")
+    page.fill("#sampling-speculative_steps", "3")
+    page.click("#run")
+    text, steps = chat(demo, decoding_options={"accept_threshold": 1})
+    expect(page.locator("#status")).to_contain_text("finished")
+    assert (
+        page.text_content("#output") == text
+        and int(page.text_content("#nfe")) < int(page.text_content("#steps")) == steps
+    )
+
+
+def test_an_erased_token_is_struck_out_before_the_suffix(page):
+    page.select_option("#strategy", "wino")
+    page.fill("#sampling-max_tokens", "32")
+    page.fill("#suffix", " pens.")
+    page.click("#run")
+    expect(page.locator("#status")).to_have_text("finished: length")
+    page.fill("#step", str(page.evaluate("run.frames.findIndex(frame => frame.erased.length)")))
+    assert page.locator("#output .erased").first.text_content() and page.text_content("#output").endswith(" pens.")
+
+
+def test_a_wrong_key_is_named_and_the_right_one_is_kept(browser, demo):
+    with browser.new_page() as page:
+        page.goto(demo.url)
+        expect(page.locator("#key")).to_be_focused()
+        assert page.is_hidden("#error")
+        page.keyboard.type("wrong 钥\n")
+        expect(page.locator("#error")).to_have_text("The server did not accept this key.")
+        page.keyboard.type(f" {demo.key} ")
+        page.click("text=Connect >> visible=true")
+        expect(page.locator("#run")).to_be_visible()
+        page.reload()
+        expect(page.locator("#run")).to_be_visible()
+        assert page.is_hidden("#login") and page.is_hidden("#error")
+
+
+@pytest.mark.slow
+def test_a_server_from_loading_until_it_dies_in_mid_stream(browser, start):
+    server = start("demo", "--device", "cpu", held=True)
+    with browser.new_page() as page:
+        page.goto(server.url)
+        expect(page.locator("#notice")).to_contain_text("The model is still loading.")
+        assert page.is_hidden("#error") and page.is_hidden("#run")
+        server.step()
+        page.click("#run")
+        server.step()
+        expect(page.locator("#nfe")).to_have_text("1")
+        server.close()
+        expect(page.locator("#error")).to_contain_text("was lost before the answer ended")
+        assert page.text_content("#status") == "failed" and page.text_content("#output")
+        page.click("#run")
+        expect(page.locator("#error")).to_contain_text("The server can't be reached.")
+
+
+def test_zz_shots(page, demo, browser, tmp_path):
+    from diffulex.cli import main
+    S = "/tmp/tools-shots/"
+    p = browser.new_page(viewport={"width": 1200, "height": 800}, device_scale_factor=1.25)
+    p.goto(demo.url); p.screenshot(path=S + "login.png"); p.fill("#key", demo.key); p.press("#key", "Enter")
+    p.uncheck("#slow"); p.select_option("#strategy", "multi_bd"); p.fill("#option-accept_threshold-slider", "1"); p.click("#run")
+    expect(p.locator("#status")).to_contain_text("finished")
+    p.fill("#step", str(int(p.text_content("#nfe")) // 2)); p.evaluate("document.getElementById('model').textContent = 'demo'")
+    p.screenshot(path=S + "playground.png", full_page=True)
+    p.set_viewport_size({"width": 360, "height": 700}); p.select_option("#strategy", "wino"); p.fill("#sampling-max_tokens", "40"); p.click("#run")
+    expect(p.locator("#status")).to_contain_text("finished")
+    p.fill("#step", str(max(0, p.evaluate("run.frames.findIndex(frame => frame.erased.length)"))))
+    p.screenshot(path=S + "phone.png", full_page=True)
+    main(["generate", QUESTION, "--decoding-strategy", "multi_bd", "--accept-threshold", "0.99", "--trace", S + "a.html"])
+    main(["generate", "Question: Eva owns <gap:2> pens. She triples the pile, wins 4 and then drops 6. How many pens does Eva have?\nAnswer:<gap:30> So Eva has 31 pens.", "--gaps", "--decoding-strategy", "wino", "--trace", S + "b.html"])
+    p = browser.new_page(viewport={"width": 1000, "height": 880}); p.goto("file://" + S + "a.html"); p.locator(".token").nth(7).click(); p.screenshot(path=S + "trace.png")
+    p.set_viewport_size({"width": 360, "height": 1150}); p.goto("file://" + S + "b.html"); p.select_option("#colour", "confidence"); p.fill("#step", "3"); p.locator(".token").nth(7).click(); p.screenshot(path=S + "tphone.png")

@@ -5,8 +5,10 @@ from playwright.sync_api import expect
 
 from diffulex import SamplingParams, UsageError
 from diffulex.cli import main
+from diffulex.outputs import Output
+from diffulex.sequence import Write
 from diffulex.trace import to_record, write_html
-from support import answer, checkpoint, engine_of, load, script
+from support import ROOT, answer, checkpoint, engine_of, load, script
 
 MARKUP = "</script><img src=x onerror=window.hacked=1>"
 
@@ -41,7 +43,7 @@ def test_each_token_keeps_its_step_confidence_runner_up_and_reason():
         (2, 0, 66, "forced", pytest.approx(0.5, abs=1e-3), 64, pytest.approx(0.2, abs=1e-3)),
     ]
     record = json.loads(json.dumps(to_record(output, llm.tokenizer, "hi")))
-    assert record.keys() == FORMAT_1.keys() | {"steps", "holes", "given"}
+    assert record.keys() == FORMAT_1.keys() | {"steps", "holes", "given", "joined"}
     assert record["writes"][0].keys() == FORMAT_1["writes"][0].keys()
     assert record["pieces"] == {"64": "a", "65": "b", "66": "c"}
 
@@ -74,9 +76,10 @@ def test_the_page_replays_a_stored_trace(browser, tmp_path):
         page.fill("#step", str(step))
         assert page.text_content("#text") == text
     page.hover("#text .edited")
-    assert 'step 1: "x" 0.400, forced; runner-up "<b>" 0.300\nstep 3: "<b>" 0.970, edited' in page.text_content(
-        "#details"
-    )
+    assert page.text_content("#details").splitlines()[1:] == [
+        'step 1: "x" with confidence 0.400, forced; runner-up "<b>" with confidence 0.300',
+        'step 3: "<b>" with confidence 0.970, edited; runner-up "x" with confidence 0.020',
+    ]
     page.fill("#step", "1")
     page.click("#play")
     expect(page.locator("#at")).to_have_text("step 3 of 3")
@@ -89,3 +92,76 @@ def test_generate_writes_the_page(browser, tmp_path):
     page = browser.new_page()
     page.goto(path.as_uri())
     assert page.text_content("#summary").startswith("5 tokens in")
+
+
+@pytest.fixture
+def opened(browser, tmp_path):
+    """Opens a record's page on a phone's screen. No script may fail, and nothing may be wider than the screen."""
+    page, errors = browser.new_page(viewport={"width": 360, "height": 640}), []
+    page.on("pageerror", lambda error: errors.append(error))
+
+    def open_record(record):
+        write_html(json.loads(json.dumps(record)), tmp_path / "trace.html")
+        page.goto((tmp_path / "trace.html").as_uri())
+        return page
+
+    yield open_record
+    assert errors == [] and page.evaluate("document.documentElement.scrollWidth") <= 360
+    page.close()
+
+
+def test_a_trace_from_a_run_of_the_first_release_opens(opened):
+    record = json.loads((ROOT / "tests/release/0.1.0/run/traces.jsonl").read_text().splitlines()[0])
+    page = opened(record)
+    assert page.text_content("#at") == f"step {record['nfe']} of {record['nfe']}"
+    assert page.text_content("#text").replace("↵", "").startswith(record["text"])
+
+
+def test_tokens_are_reached_by_keyboard_and_pinned_and_their_details_stay_in_view(opened):
+    writes = [FORMAT_1["writes"][1] | {"offset": offset} for offset in range(1500)]
+    page = opened(FORMAT_1 | {"writes": writes, "visible_tokens": 1500})
+    details = page.locator("#details")
+    page.focus("#colour")
+    for key, offset in [("Tab", 0), ("End", 1499), ("Home", 0), ("ArrowRight", 1)]:
+        page.keyboard.press(key)
+        assert details.text_content().startswith(f"Position {offset}\n")
+        expect(details).to_be_in_viewport(ratio=0.99)
+    page.keyboard.press("Enter")
+    page.locator(".token").nth(5).hover()
+    assert details.text_content().startswith("Position 1 (pinned")
+    page.locator(".token").nth(6).click()
+    assert details.text_content().startswith("Position 6 (pinned")
+    page.keyboard.press("Escape")
+    page.locator(".token").nth(7).hover()
+    assert details.text_content().startswith("Position 7\n")
+    assert all(label.bounding_box()["height"] >= 14 for label in page.locator("#order text").all())
+    page.select_option("#colour", "confidence")
+    assert page.text_content("#low").startswith("Confidence")
+
+
+def test_erased_tokens_and_holes_show_among_the_given_text_and_steps_beside_forwards(opened):
+    llm, prompt = load("llada"), ["Tom", None, None, " has", None, "."]
+    [output] = llm.generate([prompt], SamplingParams(0, trace=True, decoding_strategy="semi_ar"))
+    x, y = llm.tokenizer.convert_tokens_to_ids(["x", "y"])
+    rows = [(1, 1, x, "accepted"), (2, 1, x, "erased"), (2, 0, y, "accepted"), (3, 1, y, "forced")]
+    output.trace, output.steps, output.nfe = [Write(*row, None, None, None) for row in rows], 3, 2
+    page = opened(to_record(output, llm.tokenizer, prompt))
+    assert page.text_content("#prompt") == "Tom░░ has░."
+    assert "in 3 steps and 2 forwards" in page.text_content("#summary") and "Erased: 1" in page.text_content("#summary")
+    assert page.text_content("#text").endswith("Tomyy has░.") and page.text_content("#text .redone") == "y"
+    page.fill("#step", "2")
+    assert page.text_content("#text .erased") == "x"
+    page.fill("#step", "0")
+    assert page.text_content("#text").endswith("Tom░░ has░.")
+
+
+def test_a_character_of_several_tokens_shows_once_it_is_whole(opened):
+    tokenizer, text = load("sdar").tokenizer, "a你好🙂b"
+    ids = tokenizer.encode(text, add_special_tokens=False)
+    trace = [Write(offset + 1, offset, token, "accepted", 0.9, None, None) for offset, token in enumerate(ids)]
+    page = opened(to_record(Output(0, 1, text, ids, "length", nfe=12, steps=12, trace=trace), tokenizer, "hi"))
+    assert len(ids) == 12 and page.text_content("#text") == text
+    page.locator(".token").nth(2).focus()
+    assert 'a part of "你"' in page.text_content("#details") and f"(id {ids[2]})" in page.text_content("#details")
+    page.fill("#step", "5")
+    assert page.text_content("#text") == "a你\ufffd" + "░" * 7
