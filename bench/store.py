@@ -69,13 +69,17 @@ def write_whole(path: Path, text: str) -> None:
 
 
 def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
+    write_whole(path, csv_text(rows))
+
+
+def csv_text(rows: Iterable[Iterable[Any]]) -> str:
     """Text that a spreadsheet would run as a formula gets an apostrophe before it. Numbers stay numbers."""
     lines = []
     for row in rows:
         # With its own line end, the writer quotes a lone carriage return too, which would start a new row.
         csv.writer(line := io.StringIO()).writerow(f"'{cell}" if _is_formula(cell) else cell for cell in row)
         lines.append(line.getvalue().removesuffix("\r\n") + "\n")
-    write_whole(path, "".join(lines))
+    return "".join(lines)
 
 
 def _is_formula(cell: Any) -> bool:

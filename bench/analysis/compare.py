@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -24,14 +25,12 @@ def compare(first: Path, second: Path) -> Record:
     """Questions are paired by their content, so the runs may order or prompt them differently."""
     (summary_a, lines_a), (summary_b, lines_b) = _read(first), _read(second)
     by_task = any(len({sample["task"] for sample in lines}) > 1 for lines in (lines_a, lines_b))
-    samples_a, samples_b = _keyed(lines_a, by_task), _keyed(lines_b, by_task)
+    samples_a, samples_b = keyed(lines_a, by_task), keyed(lines_b, by_task)
     pairs = [
         (a, b) for key, a in samples_a.items() if (b := samples_b.get(key)) and None not in (a["score"], b["score"])
     ]
     if not pairs:
         raise UsageError(f"{first} and {second} have no scored question in common.")
-    differences = [b["score"] - a["score"] for a, b in pairs]
-    gained, lost = sum(each > 0 for each in differences), sum(each < 0 for each in differences)
     with_files = "files" in summary_a["model"] and "files" in summary_b["model"]
     facts_a, facts_b = _facts(summary_a, with_files), _facts(summary_b, with_files)
     return {
@@ -47,17 +46,24 @@ def compare(first: Path, second: Path) -> Record:
         },
         "paired": len(pairs),
         "changed_responses": sum((a["response"], a["answer"]) != (b["response"], b["answer"]) for a, b in pairs),
-        "accuracy_difference": fmean(differences),
-        "interval": list(paired_interval(differences)),
-        "gained": gained,
-        "lost": lost,
-        "mcnemar_p": mcnemar(gained, lost),
+        **paired_test([b["score"] - a["score"] for a, b in pairs]),
         "flipped": [
             {"task": a["task"], "doc": a["doc"], "target": a["target"]}
             | {name: [a[name], b[name]] for name in ("index", "score", "answer", "response")}
             for a, b in pairs
             if a["score"] != b["score"]
         ],
+    }
+
+
+def paired_test(differences: Sequence[float]) -> Record:
+    gained, lost = sum(each > 0 for each in differences), sum(each < 0 for each in differences)
+    return {
+        "accuracy_difference": fmean(differences),
+        "interval": list(paired_interval(differences)),
+        "gained": gained,
+        "lost": lost,
+        "mcnemar_p": mcnemar(gained, lost),
     }
 
 
@@ -69,21 +75,29 @@ def _read(path: Path) -> tuple[Record, list[Record]]:
         inside = sorted(folder.glob(f"*/{SUMMARY}"))
         hint = f" Name one of the runs in it, such as {inside[-1].parent}." if inside else ""
         raise UsageError(f"{folder} is not a run's folder: it has no {SUMMARY}.{hint}")
-    summary = store.read_record(folder / SUMMARY, [*_FIGURES, *_SECTIONS, "settings", "data_hash", "prompt_hash"])
+    summary = read_summary(folder)
+    return summary, read_samples(folder, summary)
+
+
+def read_summary(folder: Path, needs: Sequence[str] = ()) -> Record:
+    return store.read_record(folder / SUMMARY, [*_FIGURES, *_SECTIONS, "settings", "data_hash", "prompt_hash", *needs])
+
+
+def read_samples(folder: Path, summary: Record) -> list[Record]:
     samples = store.read_lines(folder / SAMPLES, _SAMPLE_KEYS)
     if len(samples) != (expected := summary["samples"] + summary["errors"]):
         raise UsageError(f"{folder / SAMPLES} holds {len(samples)} samples, but its summary counts {expected}.")
-    return summary, samples
+    return samples
 
 
-def _keyed(samples: list[Record], by_task: bool) -> dict[tuple[str, int], Record]:
+def keyed(samples: list[Record], by_task: bool) -> dict[tuple[str, int], Record]:
     """A question that occurs several times pairs in order. Tasks can share questions, hence `by_task`."""
-    keyed, seen = {}, Counter[str]()
+    found, seen = {}, Counter[str]()
     for sample in samples:
         question = sample["doc_hash"] + (sample["task"] if by_task else "")
-        keyed[question, seen[question]] = sample
+        found[question, seen[question]] = sample
         seen[question] += 1
-    return keyed
+    return found
 
 
 def _facts(summary: Record, with_files: bool) -> dict[str, Any]:

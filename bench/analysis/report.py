@@ -128,7 +128,7 @@ def print_sweep(sweep: Record) -> None:
     for curve in sweep["curves"]:
         print(
             f"AUP {curve['aup']:.1f}{' at ' if curve['label'] else ''}{curve['label']} "
-            f"(y_max {curve['y_max']:.1f}, from {curve['points_in_aup']} of {len(curve['points'])} points)"
+            f"(y_max {curve['y_max']:.1f}, from {curve['points_in_aup']} of {curve['settings']} points)"
         )
     if not sweep["curves"]:
         print("No AUP and no plot: no point has both an accuracy and generated tokens.")

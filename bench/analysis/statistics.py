@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from statistics import NormalDist, fmean, pvariance
+from statistics import NormalDist, fmean, pvariance, stdev
 
 _Z = NormalDist().inv_cdf(0.975)
 
@@ -28,6 +28,11 @@ def paired_interval(differences: Sequence[float]) -> tuple[float, float]:
     padded = [*differences, 1.0, -1.0]
     mean, half = fmean(padded), _Z * math.sqrt(pvariance(padded) / len(padded))
     return max(-1.0, mean - half), min(1.0, mean + half)
+
+
+def mean_and_deviation(values: Sequence[float]) -> tuple[float, float | None]:
+    """The sample deviation, which one value doesn't have."""
+    return fmean(values), stdev(values) if len(values) > 1 else None
 
 
 def mcnemar(gained: int, lost: int) -> float:

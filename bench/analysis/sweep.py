@@ -1,7 +1,8 @@
 """What a sweep ends with: its curves and their AUP, a CSV and a plot."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from statistics import fmean
 
 from .. import store
 from ..store import SWEEP, Record
@@ -23,11 +24,13 @@ _FIGURES = (
         "positions_computed",
     ),
 )
+SEED = "eval.seed"
+FIGURE_SUFFIXES = (".png", ".pdf", ".svg")
 _TASK_KEYS = ("task", "eval.dataset_name", "eval.dataset_data_files")
 
 
 def conclude(root: Path, summaries: Sequence[Record]) -> Record:
-    """Write sweep.json, sweep.csv and sweep.png, and give what the first one holds."""
+    """Write sweep.json, sweep.csv and the plot, and give what the first one holds."""
     record = store.read_record(root / SWEEP)
     for point, summary in zip(record["points"], summaries, strict=True):
         low, high = summary["accuracy_interval"] or (None, None)
@@ -41,37 +44,58 @@ def conclude(root: Path, summaries: Sequence[Record]) -> Record:
     if record["curves"]:
         from .plot import draw
 
-        models = ", ".join(dict.fromkeys(Path(summary["model"]["name"]).name for summary in summaries))
-        tasks = ", ".join(dict.fromkeys(summary["settings"]["eval.dataset_name"] for summary in summaries))
-        draw(record, f"Model {models}, task {tasks}", root / "sweep.png")
+        draw(record, title_of(summaries), [root / f"sweep{suffix}" for suffix in FIGURE_SUFFIXES])
     return record
+
+
+def title_of(summaries: Sequence[Record]) -> str:
+    models = ", ".join(dict.fromkeys(Path(summary["model"]["name"]).name for summary in summaries))
+    tasks = ", ".join(dict.fromkeys(summary["settings"]["eval.dataset_name"] for summary in summaries))
+    return f"Model {models}, task {tasks}"
+
+
+def task_of(point: Record) -> str:
+    return label({key: value for key, value in point["swept"].items() if key in _TASK_KEYS})
+
+
+def by_setting(points: Iterable[Record]) -> list[list[Record]]:
+    """The points that differ only by seed, together."""
+    settings: dict[str, list[Record]] = {}
+    for point in points:
+        settings.setdefault(label({key: value for key, value in point["swept"].items() if key != SEED}), []).append(point)
+    return list(settings.values())
 
 
 def curves(points: Sequence[Record]) -> Record:
     """A curve joins the points that differ in one key only: a threshold if one is swept, or else the first number.
 
-    Accuracies on different tasks share no curve and no y_max.
+    Seeds are averaged first. Accuracies on different tasks share no curve and no y_max.
     """
-    keys = swept_keys(points)
+    keys = [key for key in swept_keys(points) if key != SEED] or [SEED]
     numeric = [key for key in keys if all(isinstance(point["swept"].get(key), int | float | None) for point in points)]
     along = next((key for key in keys if key.endswith("accept_threshold")), (numeric or keys)[0])
     members: dict[tuple[str, str], list[int]] = {}
-    best: dict[str, float] = {}
     for index, point in enumerate(points):
         if point["accuracy"] is not None and point["tpf"]:
-            task = label({key: value for key, value in point["swept"].items() if key in _TASK_KEYS})
-            name = label({key: value for key, value in point["swept"].items() if key != along or key in _TASK_KEYS})
-            members.setdefault((task, name), []).append(index)
-            best[task] = max(best.get(task, 0), 100 * point["accuracy"])
-    places = {i: (points[i]["tpf"], 100 * points[i]["accuracy"]) for indices in members.values() for i in indices}
+            fixed = {key: value for key, value in point["swept"].items() if key not in (along, SEED) or key in _TASK_KEYS}
+            members.setdefault((task_of(point), label(fixed)), []).append(index)
+    places = {
+        curve: [
+            (fmean(point["tpf"] for point in seeds), 100 * fmean(point["accuracy"] for point in seeds))
+            for seeds in by_setting(points[index] for index in indices)
+        ]
+        for curve, indices in members.items()
+    }
+    best = {task: max(y for (its, _), own in places.items() if its == task for _, y in own) for task, _ in places}
     found = [
         {
             "label": name,
-            "points": indices,
-            "aup": aup([places[index] for index in indices], best[task]),
+            "points": members[task, name],
+            "settings": len(own),
+            "aup": aup(own, best[task]),
             "y_max": best[task],
-            "points_in_aup": len(aup_points(places[index] for index in indices)),
+            "points_in_aup": len(aup_points(own)),
         }
-        for (task, name), indices in members.items()
+        for (task, name), own in places.items()
     ]
     return {"along": along, "curves": found}

@@ -19,6 +19,7 @@ COMMANDS = {
     "generate": "Answer a prompt.",
     "serve": "Start an OpenAI-compatible server.",
     "compare": "Say how two benchmark runs differ.",
+    "report": "Make a table and figures of runs and sweeps, for a paper.",
     "check": "Test a strategy against the engine's invariants, or a model family against a reference.",
     "speed": "Time the engine against transformers and the hardware's floor.",
     "doctor": "Check that this machine, and its GPU, run the engine rightly.",
