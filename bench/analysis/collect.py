@@ -168,7 +168,9 @@ def _warn_of_unlike(rows: Sequence[Row]) -> None:
     machines = [result.run.summary["hardware"] for result in results]
     if keys := [key for key in _varying(machines) if all(key in machine for machine in machines)]:
         kinds = _split(results, lambda each: label({key: each.run.summary["hardware"][key] for key in keys}))
-        cases = (f"{label({k: own[0].run.summary['hardware'][k] for k in keys})} in {own[0].run.folder}" for own in kinds)
+        cases = (
+            f"{label({k: own[0].run.summary['hardware'][k] for k in keys})} in {own[0].run.folder}" for own in kinds
+        )
         warn(f"The runs come from different hardware, so their speeds don't compare: {'; '.join(cases)}.")
     for own in _split(results, lambda each: each.task):
         task, by_data = shown(own[0].task), _split(own, lambda each: each.run.summary["data_hash"])

@@ -58,7 +58,9 @@ def compose(sweep: Record, title: str) -> Figure:
             axes.spines[["top", "right"]].set_visible(False)
         panels[0].set_ylabel("Accuracy (%)", fontsize=11)
         part.legend(lines, texts, loc="outside lower center", ncols=across, frameon=False)
-    counts = {len(seeds) for curve in sweep["curves"] for seeds in by_setting(sweep["points"][i] for i in curve["points"])}
+    counts = {
+        len(seeds) for curve in sweep["curves"] for seeds in by_setting(sweep["points"][i] for i in curve["points"])
+    }
     notes = [f"Labels give {sweep['along'].rpartition('.')[2]}."] if labels else []
     notes += ["Bands and capped bars are one deviation over seeds."] * (max(counts) > 1)
     notes += ["Plain bars are 95% intervals."] * (1 in counts)

@@ -62,7 +62,9 @@ def by_setting(points: Iterable[Record]) -> list[list[Record]]:
     """The points that differ only by seed, together."""
     settings: dict[str, list[Record]] = {}
     for point in points:
-        settings.setdefault(label({key: value for key, value in point["swept"].items() if key != SEED}), []).append(point)
+        settings.setdefault(label({key: value for key, value in point["swept"].items() if key != SEED}), []).append(
+            point
+        )
     return list(settings.values())
 
 
@@ -77,7 +79,9 @@ def curves(points: Sequence[Record]) -> Record:
     members: dict[tuple[str, str], list[int]] = {}
     for index, point in enumerate(points):
         if point["accuracy"] is not None and point["tpf"]:
-            fixed = {key: value for key, value in point["swept"].items() if key not in (along, SEED) or key in _TASK_KEYS}
+            fixed = {
+                key: value for key, value in point["swept"].items() if key not in (along, SEED) or key in _TASK_KEYS
+            }
             members.setdefault((task_of(point), label(fixed)), []).append(index)
     places = {
         curve: [

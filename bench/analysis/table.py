@@ -35,7 +35,9 @@ def find_baseline(rows: Sequence[Row], words: Sequence[str]) -> Row:
         found = [row for row in found if row in matching]
     if len(found) != 1:
         choices = "; ".join(label(row.name) for row in found or rows)
-        raise UsageError(f"--baseline must pick one row, and {' '.join(words)} fits {len(found)}. Pick from: {choices}.")
+        raise UsageError(
+            f"--baseline must pick one row, and {' '.join(words)} fits {len(found)}. Pick from: {choices}."
+        )
     return found[0]
 
 

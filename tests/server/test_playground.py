@@ -200,18 +200,49 @@ def test_a_server_from_loading_until_it_dies_in_mid_stream(browser, start):
 
 def test_zz_shots(page, demo, browser, tmp_path):
     from diffulex.cli import main
+
     S = "/tmp/tools-shots/"
     p = browser.new_page(viewport={"width": 1200, "height": 800}, device_scale_factor=1.25)
-    p.goto(demo.url); p.screenshot(path=S + "login.png"); p.fill("#key", demo.key); p.press("#key", "Enter")
-    p.uncheck("#slow"); p.select_option("#strategy", "multi_bd"); p.fill("#option-accept_threshold-slider", "1"); p.click("#run")
+    p.goto(demo.url)
+    p.screenshot(path=S + "login.png")
+    p.fill("#key", demo.key)
+    p.press("#key", "Enter")
+    p.uncheck("#slow")
+    p.select_option("#strategy", "multi_bd")
+    p.fill("#option-accept_threshold-slider", "1")
+    p.click("#run")
     expect(p.locator("#status")).to_contain_text("finished")
-    p.fill("#step", str(int(p.text_content("#nfe")) // 2)); p.evaluate("document.getElementById('model').textContent = 'demo'")
+    p.fill("#step", str(int(p.text_content("#nfe")) // 2))
+    p.evaluate("document.getElementById('model').textContent = 'demo'")
     p.screenshot(path=S + "playground.png", full_page=True)
-    p.set_viewport_size({"width": 360, "height": 700}); p.select_option("#strategy", "wino"); p.fill("#sampling-max_tokens", "40"); p.click("#run")
+    p.set_viewport_size({"width": 360, "height": 700})
+    p.select_option("#strategy", "wino")
+    p.fill("#sampling-max_tokens", "40")
+    p.click("#run")
     expect(p.locator("#status")).to_contain_text("finished")
     p.fill("#step", str(max(0, p.evaluate("run.frames.findIndex(frame => frame.erased.length)"))))
     p.screenshot(path=S + "phone.png", full_page=True)
-    main(["generate", QUESTION, "--decoding-strategy", "multi_bd", "--accept-threshold", "0.99", "--trace", S + "a.html"])
-    main(["generate", "Question: Eva owns <gap:2> pens. She triples the pile, wins 4 and then drops 6. How many pens does Eva have?\nAnswer:<gap:30> So Eva has 31 pens.", "--gaps", "--decoding-strategy", "wino", "--trace", S + "b.html"])
-    p = browser.new_page(viewport={"width": 1000, "height": 880}); p.goto("file://" + S + "a.html"); p.locator(".token").nth(7).click(); p.screenshot(path=S + "trace.png")
-    p.set_viewport_size({"width": 360, "height": 1150}); p.goto("file://" + S + "b.html"); p.select_option("#colour", "confidence"); p.fill("#step", "3"); p.locator(".token").nth(7).click(); p.screenshot(path=S + "tphone.png")
+    main(
+        ["generate", QUESTION, "--decoding-strategy", "multi_bd", "--accept-threshold", "0.99", "--trace", S + "a.html"]
+    )
+    main(
+        [
+            "generate",
+            "Question: Eva owns <gap:2> pens. She triples the pile, wins 4 and then drops 6. How many pens does Eva have?\nAnswer:<gap:30> So Eva has 31 pens.",
+            "--gaps",
+            "--decoding-strategy",
+            "wino",
+            "--trace",
+            S + "b.html",
+        ]
+    )
+    p = browser.new_page(viewport={"width": 1000, "height": 880})
+    p.goto("file://" + S + "a.html")
+    p.locator(".token").nth(7).click()
+    p.screenshot(path=S + "trace.png")
+    p.set_viewport_size({"width": 360, "height": 1150})
+    p.goto("file://" + S + "b.html")
+    p.select_option("#colour", "confidence")
+    p.fill("#step", "3")
+    p.locator(".token").nth(7).click()
+    p.screenshot(path=S + "tphone.png")
