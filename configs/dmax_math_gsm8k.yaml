@@ -13,3 +13,9 @@ eval:
   apply_chat_template: true
   max_tokens: 2048
   temperature: 0
+published:
+  accuracy: 0.921
+  source: github.com/czg1225/DMax, assets/exp.png
+  data_hash: 'dfca7a7de99a'
+  script:
+    eval.dataset_name: gsm8k_dmax

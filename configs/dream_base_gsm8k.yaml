@@ -15,3 +15,7 @@ eval:
   add_bos_token: true
   max_tokens: 256
   temperature: 0
+published:
+  accuracy: 0.776
+  source: github.com/SJTU-DENG-Lab/Discrete-Diffusion-Forcing, README
+  data_hash: 'dfca7a7de99a'

@@ -13,3 +13,10 @@ eval:
   apply_chat_template: true
   max_tokens: 2048
   temperature: 0
+published:
+  accuracy: 0.837
+  source: arXiv 2509.26328
+  data_hash: 'dfca7a7de99a'
+  script:
+    eval.dataset_name: gsm8k_fast_dllm_v2
+    engine.accept_threshold: 1

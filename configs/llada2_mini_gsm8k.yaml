@@ -12,3 +12,7 @@ eval:
   apply_chat_template: true
   max_tokens: 2048
   temperature: 0
+published:
+  accuracy: 0.9424
+  source: github.com/inclusionAI/LLaDA2.X, tech_report.pdf
+  data_hash: 'dfca7a7de99a'

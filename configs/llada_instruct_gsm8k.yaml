@@ -16,3 +16,9 @@ eval:
   apply_chat_template: true
   max_tokens: 512
   temperature: 0
+published:
+  accuracy: 0.773
+  source: github.com/SJTU-DENG-Lab/Discrete-Diffusion-Forcing, README
+  data_hash: 'dfca7a7de99a'
+  script:
+    eval.extra_bos_token: true

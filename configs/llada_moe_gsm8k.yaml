@@ -12,3 +12,7 @@ eval:
   apply_chat_template: true
   max_tokens: 512
   temperature: 0
+published:
+  accuracy: 0.8241
+  source: the model card of inclusionAI/LLaDA2.0-mini-preview
+  data_hash: 'dfca7a7de99a'

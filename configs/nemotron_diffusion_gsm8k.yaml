@@ -12,3 +12,7 @@ eval:
   apply_chat_template: true
   max_tokens: 2048
   temperature: 0
+published:
+  accuracy: 0.9378
+  source: github.com/NVlabs/Nemotron-Labs-Diffusion, the README's sample run
+  data_hash: 'dfca7a7de99a'

@@ -13,3 +13,7 @@ eval:
   apply_chat_template: true
   max_tokens: 4096
   temperature: 0
+published:
+  accuracy: 0.913
+  source: github.com/JetAstra/SDAR, assets/table1.png
+  data_hash: 'dfca7a7de99a'

@@ -14,3 +14,7 @@ eval:
   chat_template_kwargs: {enable_thinking: false}
   max_tokens: 256
   temperature: 0
+published:
+  accuracy: 0.466
+  source: github.com/ZHZisZZ/dllm, examples/a2d/README.md
+  data_hash: 'dfca7a7de99a'

@@ -13,3 +13,7 @@ eval:
   apply_chat_template: true
   max_tokens: 1024
   temperature: 0
+published:
+  accuracy: 0.9227
+  source: github.com/Tencent/WeDLM, Readme.md
+  data_hash: 'dfca7a7de99a'

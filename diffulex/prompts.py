@@ -78,7 +78,9 @@ def encode_text(tokenizer: Any, text: str, add_special_tokens: bool) -> list[int
     return tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
 
-def starting_with_bos(tokenizer: Any, ids: list[int]) -> list[int]:
-    """With one BOS in front, if the tokenizer has one."""
+def with_bos(tokenizer: Any, ids: list[int], *, if_missing: bool, extra: bool) -> list[int]:
+    """`if_missing` adds a BOS unless the ids start with it or the tokenizer has none. `extra` adds one regardless."""
     bos = tokenizer.bos_token_id
-    return ids if bos is None or ids[:1] == [bos] else [bos, *ids]
+    if bos is None and extra:
+        raise UsageError("extra_bos_token is set, and the tokenizer has no BOS token.")
+    return [bos] * (extra + (if_missing and bos is not None and ids[:1] != [bos])) + ids

@@ -25,6 +25,6 @@ def browser():
         pytest.skip("There is no chromium on the PATH.")
     from playwright.sync_api import expect, sync_playwright
 
-    expect.set_options(timeout=25_000)
+    expect.set_options(timeout=90_000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path)

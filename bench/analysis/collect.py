@@ -21,7 +21,10 @@ _NOT_SETTINGS = {f"eval.{name}" for name in (*OUTPUT_OPTIONS, "seed", "dataset_n
 _PLACES = ("eval.dataset_data_files", "eval.dataset_columns", "eval.include_path")
 """Where the data lies. The same data in another place is the same setting, so its hash decides."""
 _HASHES = ("weights_hash", "adapter_hash", "strategy_hash")
-_PROMPTING = ("num_fewshot", "apply_chat_template", "chat_template_kwargs", "system_instruction", "add_bos_token")
+_PROMPTING = (
+    *("num_fewshot", "apply_chat_template", "chat_template_kwargs", "fewshot_as_multiturn"),
+    *("system_instruction", "add_bos_token", "extra_bos_token"),
+)
 
 
 @dataclass(frozen=True, eq=False)

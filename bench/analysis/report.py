@@ -25,6 +25,10 @@ def swept_keys(points: Iterable[Record]) -> list[str]:
     return list(dict.fromkeys(key for point in points for key in point["swept"]))
 
 
+def repeat_keys(points: Iterable[Record]) -> list[str]:
+    return list(dict.fromkeys(key for point in points for key in point if "@" in key))
+
+
 def shown(value: Any) -> str:
     """As it would be written in a config."""
     bare = isinstance(value, str) and value and value.isprintable() and value == value.strip()
@@ -91,6 +95,12 @@ def print_run(summary: Record) -> None:
     for name, group in groups.items():
         for key in (key for key in group["metrics"] if key != group["metric"]):
             print(printable(f"{name} {key}: {group['metrics'][key]:.4f}"))
+    for name, task in tasks.items():
+        if figures := task["repeats"]:
+            *passes, vote = figures
+            listed = [key for k, key in enumerate(passes, 1) if k.bit_count() == 1 or k == len(passes)]
+            text = ", ".join(f"{key} {figures[key]:.1%}" for key in (*listed, vote))
+            print(text if len(tasks) == 1 else f"{printable(name)} {text}")
     if summary["tpf"] is not None:
         print(
             f"tpf {summary['tpf']:.2f} (mean over requests {summary['mean_tpf']:.2f}), "
@@ -105,14 +115,33 @@ def print_run(summary: Record) -> None:
         print(f"Log-likelihoods took {summary['likelihood_seconds']:.1f} s")
     if "demo" in tasks and summary["settings"]["eval.dataset_data_files"] is None:
         print("The demo task holds synthetic word problems. This is not a GSM8K score.")
+    if summary.get("published"):
+        print(printable(against_published(summary)))
+
+
+def against_published(summary: Record) -> str:
+    published = summary["published"]
+    theirs = f"The published score is {100 * published['accuracy']:g}% ({published['source']})."
+    if published["changed"]:
+        return f"{theirs} It doesn't apply to this run, which changes {', '.join(published['changed'])}."
+    if summary["errors"] or summary["accuracy"] is None:
+        return f"{theirs} It doesn't apply to this run, which has not scored every sample."
+    low, high = summary["accuracy_interval"]
+    verdict = "within" if low <= published["accuracy"] <= high else "outside"
+    text = f"{theirs} It lies {verdict} this run's 95% interval, {accuracy(summary['accuracy'], (low, high))}."
+    if script := published["to_follow_script"]:
+        words = " ".join(shell_word(f"{key}={shown(value)}") for key, value in script.items())
+        text += f"\nThe authors' script differs from this recipe. To follow it, add: {words}"
+    return text
 
 
 def print_sweep(sweep: Record) -> None:
-    keys = swept_keys(sweep["points"])
+    keys, several = swept_keys(sweep["points"]), repeat_keys(sweep["points"])
     rows = (
         [
             *(shown(point["swept"].get(key, "-")) for key in keys),
             accuracy(point["accuracy"], (point["accuracy_low"], point["accuracy_high"])),
+            *(f"{point[name]:.1%}" if name in point else "-" for name in several),
             number(point["tpf"]),
             number(point["tokens_per_second"], 1),
             number(point["positions_per_token"], 1),
@@ -121,9 +150,8 @@ def print_sweep(sweep: Record) -> None:
         for point in sweep["points"]
     )
     names = [key.rpartition(".")[2] for key in keys]
-    print_table(
-        [*names, "accuracy (95%)", "tpf", "tokens/s", "positions/token", "steps", "forwards", "positions"], rows
-    )
+    speeds = ("tpf", "tokens/s", "positions/token", "steps", "forwards", "positions")
+    print_table([*names, "accuracy (95%)", *several, *speeds], rows)
     print()
     for curve in sweep["curves"]:
         print(

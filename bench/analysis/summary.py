@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from ..store import Record
+from .repeats import repeated
 from .statistics import wilson_interval
 
 
@@ -22,6 +23,7 @@ def quality(samples: Sequence[Record]) -> Record:
         "errors": len(samples) - len(scores),
         "accuracy": fmean(scores) if known else None,
         "accuracy_interval": list(wilson_interval(scores)) if known else None,
+        "repeats": repeated(samples),
     }
 
 

@@ -6,7 +6,8 @@ from statistics import fmean
 
 from .. import store
 from ..store import SWEEP, Record
-from .report import label, swept_keys
+from .repeats import main_figures
+from .report import label, repeat_keys, swept_keys
 from .statistics import aup, aup_points
 from .summary import with_counts
 
@@ -35,12 +36,13 @@ def conclude(root: Path, summaries: Sequence[Record]) -> Record:
     for point, summary in zip(record["points"], summaries, strict=True):
         low, high = summary["accuracy_interval"] or (None, None)
         figures = with_counts(summary) | {"accuracy_low": low, "accuracy_high": high}
-        point.update({name: figures[name] for name in _FIGURES})
+        point.update({name: figures[name] for name in _FIGURES} | main_figures(summary))
     record |= curves(record["points"])
     store.write_record(root / SWEEP, record)
     keys = swept_keys(record["points"])
-    rows = ([*map(p["swept"].get, keys), *(p[name] for name in _FIGURES), p["folder"]] for p in record["points"])
-    store.write_csv(root / "sweep.csv", [[*keys, *_FIGURES, "folder"], *rows])
+    names = [*_FIGURES, *repeat_keys(record["points"]), "folder"]
+    rows = ([*map(point["swept"].get, keys), *map(point.get, names)] for point in record["points"])
+    store.write_csv(root / "sweep.csv", [[*keys, *names], *rows])
     if record["curves"]:
         from .plot import draw
 

@@ -12,6 +12,7 @@ from diffulex.errors import UsageError, unknown, warn
 from ..store import Record
 from .collect import STRATEGY, Result, Row, run_folders
 from .compare import keyed, paired_test
+from .repeats import main_figures
 from .report import label, shown
 from .statistics import mean_and_deviation
 from .sweep import SEED, curves
@@ -86,9 +87,7 @@ def as_sweep(rows: Sequence[Row]) -> Record:
 
 
 def _figures(summary: Record) -> Record:
-    # Of pass@1 to pass@k, the table has room for the last.
-    several = list((summary.get("repeats") or {}).items())[-2:]
-    return {name: summary[name] for name in ("accuracy", *SPEEDS)} | dict(several)
+    return {name: summary[name] for name in ("accuracy", *SPEEDS)} | main_figures(summary)
 
 
 def _pooled(summaries: Sequence[Record]) -> Record:

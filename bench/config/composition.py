@@ -12,12 +12,12 @@ from diffulex.engine_options import EngineOptions
 from diffulex.errors import UsageError, advice, unknown, warn
 from diffulex.options import options_of
 
-from . import placement
+from . import placement, published
 from .interpolation import hidden, refers_to
 from .overrides import REMOVED
 from .project import Composed, Project
 from .references import References
-from .search import GROUPS, SECTIONS, TOP_LEVEL
+from .search import GROUPS, SECTIONS, TOP_LEVEL, file_of
 from .settings import COMMAND_LINE, BenchConfig, EvalOptions, fault, origin_of, strategy_options_in
 
 
@@ -41,6 +41,19 @@ def overridden(project: Project, overrides: Mapping[str, Any], *, with_hydra: bo
 
 def compose(project: Project, overrides: Mapping[str, Any], job: placement.Job) -> BenchConfig:
     composed, origins = overridden(project, overrides, with_hydra=job.keeps_hydra)
+    point = _point(project, overrides, composed, origins, job)
+    if composed.get("published") is None:
+        return point
+    score = published.read(OmegaConf.to_container(composed).get("published"), origins)  # type: ignore[union-attr]
+    # The score belongs to the file that states it, whatever other files and the command line have made of that.
+    holder = project.beside(file_of(origins["published.accuracy"]))
+    recipe = _point(holder, {}, *overridden(holder, {}, with_hydra=False), placement.Job(0, [], False, False, False))
+    return dataclasses.replace(point, published=published.standing(score, recipe, point))
+
+
+def _point(
+    project: Project, overrides: Mapping[str, Any], composed: DictConfig, origins: dict[str, str], job: placement.Job
+) -> BenchConfig:
     _check_top_level(composed, origins)
     with placement.as_job(composed, job):
         references = References(composed, origins)

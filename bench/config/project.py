@@ -23,7 +23,7 @@ from . import search
 from .files import read_mapping
 from .interpolation import from_file
 from .overrides import REMOVED
-from .search import CONFIGS, GROUPS, SECTIONS, TOP_LEVEL, files_of, origins_in
+from .search import CONFIGS, GROUPS, SECTIONS, files_of, origins_in
 from .settings import fault
 
 _PRIMARY = "_diffulex_primary"
@@ -81,6 +81,10 @@ class Project:
                 return self._by_hydra(groups, RunMode.MULTIRUN)
         return copy.deepcopy(cache[key])
 
+    def beside(self, path: Path) -> "Project":
+        """Another config among the same folders."""
+        return self if path == self.path else Project(path, self._config_dir, self._searchpath)
+
     def _has(self, group: str, name: str) -> bool:
         return bool(files_of(f"{group.partition('@')[0]}/{name}", self._folders())) or name in self.options(group)
 
@@ -97,7 +101,7 @@ class Project:
             raise at("defaults", "defaults must be a list.")
 
     def _own(self) -> dict[str, Any]:
-        rest = {key: value for key, value in self.document.items() if key not in TOP_LEVEL}
+        rest = {key: value for key, value in self.document.items() if key not in ("format", "defaults", "hydra")}
         return from_file(rest | {section: self.document.get(section) or {} for section in SECTIONS})
 
     def _extra_search(self) -> list[str]:

@@ -26,7 +26,7 @@ CONFIGS = Path(configs.__file__).parent
 GROUPS = {"model": "engine", "strategy": "engine", "task": "eval"}
 """Our own groups, each with the section that it fills."""
 SECTIONS = ("engine", "eval")
-TOP_LEVEL = ("format", "defaults", "hydra", *SECTIONS)
+TOP_LEVEL = ("format", "defaults", "hydra", "published", *SECTIONS)
 
 # Hydra 1.3 warns without `version_base`, and later ones warn with it, and without `replace`.
 IS_1_3 = hydra.__version__.startswith("1.3.")
@@ -66,6 +66,13 @@ def origins_in(path: Path, lines: dict[str, int], package: str = "") -> dict[str
     name = path.relative_to(CONFIGS.parent) if path.is_relative_to(CONFIGS) else path
     origins = {f"{package}.{key}".lstrip("."): f"{name}, line {line}" for key, line in lines.items()}
     return origins | ({package: str(name)} if package else {})
+
+
+def file_of(origin: str) -> Path:
+    """The file that `origins_in` named."""
+    path = Path(origin.rpartition(", line ")[0])
+    is_ours = path.parts[0] == CONFIGS.name and (CONFIGS.parent / path).is_file()
+    return CONFIGS.parent / path if is_ours else path
 
 
 def content_of(path: Path) -> DictConfig:

@@ -40,7 +40,9 @@ class EvalOptions(Checked):
     fewshot_as_multiturn: bool = option(True, "In a chat template, give each example its own turns.")
     system_instruction: str | None = option(None, "Text to put before each prompt.")
     add_bos_token: bool | None = option(None, "Start with the BOS token. By default as the tokenizer or template does.")
+    extra_bos_token: bool = option(False, "Put one more BOS before each prompt, as D2F's script does for LLaDA.")
 
+    repeats: int = option(1, "Answers for each question, which give pass@k and a majority vote.", low=1)
     max_tokens: int | None = option(None, "Most tokens of an answer. By default the task's limit, or 256.", low=1)
     temperature: float | None = option(None, "0 decodes greedily. By default the task's, or 0.", low=0)
     top_p: float | None = option(None, "By default the task's.", low=0, high=1)
@@ -105,6 +107,8 @@ class BenchConfig:
     warnings: tuple[str, ...] = ()
     profiler: "ProfilerOptions | None" = None
     placement: Placement = Placement()
+    published: Mapping[str, Any] | None = None
+    """The config's published score, and how this run differs from the one that gave it."""
 
     @classmethod
     def of(cls, engine: Mapping[str, Any], evaluation: Mapping[str, Any], origins: Mapping[str, str]) -> Self:

@@ -17,6 +17,7 @@ from .. import store
 from ..adapter import DiffulexLM
 from ..analysis import summary
 from ..analysis.groups import group_accuracy, summarise_group
+from ..analysis.repeats import verdicts
 from ..config.notices import overheard
 from ..store import RUN, SAMPLES, SUMMARY, TRACES, Record
 from ..tasks.queries import Query
@@ -82,7 +83,8 @@ def _answer(plan: RunPlan, folder: Path, lm: DiffulexLM, samples: dict[int, Reco
                     if plan.config.eval.trace and generates:  # first, so that no sample is without its trace
                         traced = trace.to_record(first.output, lm.llm.tokenizer, first.query.instance.args[0])
                         store.append_line(folder / TRACES, {"index": index, **traced})
-                    samples[index] = score(document, answers, plan.headlines[document.task.task_name], lm.seconds)
+                    main = plan.headlines[document.task.task_name]
+                    samples[index] = score(document, answers, main, lm.seconds, plan.repeats_of(document))
                     store.append_line(folder / SAMPLES, samples[index])
                     progress.update()
 
@@ -139,11 +141,12 @@ def _summarise(plan: RunPlan, samples: list[Record], record: Record) -> Record:
     tasks = {}
     for task in dict.fromkeys(document.task for document in plan.documents):
         own, main = [sample for sample in samples if sample["task"] == task.task_name], plan.headlines[task.task_name]
+        replies = [verdict for sample in own for verdict in verdicts(sample)]
         tasks[task.task_name] = summary.quality(own) | {
             "metric": str(main),
-            "unparsed": sum(main.filter in sample["unparsed"] for sample in own),
-            "metrics": plain(summary.metrics(own, task.aggregation())),
-            "unparsed_by_filter": dict(Counter(name for sample in own for name in sample["unparsed"])),
+            "unparsed": sum(main.filter in reply["unparsed"] for reply in replies),
+            "metrics": plain(summary.metrics(replies, task.aggregation())),
+            "unparsed_by_filter": dict(Counter(name for reply in replies for name in reply["unparsed"])),
         }
     asked = plan.config.eval.metric is not None
     groups = {

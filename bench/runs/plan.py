@@ -15,16 +15,21 @@ from diffulex.parallel.devices import check_devices
 
 from ..config.interpolation import to_yaml
 from ..config.notices import noted
-from ..config.settings import OUTPUT_OPTIONS, BenchConfig, located
+from ..config.published import on_data
+from ..config.settings import OUTPUT_OPTIONS, BenchConfig, EvalOptions, located
 from ..store import FORMAT, Record
 from ..tasks import Document, digest, load_documents
 from ..tasks.headline import Headline, headline
 from ..tasks.queries import DEFAULTS, Query, Translator, generation_settings
 from ..tasks.scoring import plain
+from ..tasks.voting import check_repeats
 from . import provenance
 
 _PATHS = ("model_path", "tokenizer_path", "lora_path", "dataset_data_files", "include_path")
-_UNSEEN_IN_PROMPTS = (*DEFAULTS, *OUTPUT_OPTIONS, "max_nfe", "max_repetition_run", "mc_num", "think_end_token", "trace")
+_UNSEEN_IN_PROMPTS = (
+    *(*DEFAULTS, *OUTPUT_OPTIONS),
+    *("repeats", "max_nfe", "max_repetition_run", "mc_num", "think_end_token", "trace"),
+)
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,7 @@ class RunPlan:
     engine: Config
     documents: list[Document]
     queries: list[list[Query]]
-    """For each document."""
+    """For each document, one repeat after another."""
     headlines: dict[str, Headline]
     warnings: list[str]
 
@@ -45,6 +50,9 @@ class RunPlan:
     @property
     def groups(self) -> dict[str, Group]:
         return {group.name: group for document in self.documents for group in document.groups}
+
+    def repeats_of(self, document: Document) -> int:
+        return _repeats(document, self.config.eval)
 
     def settings(self) -> dict[str, tuple[Any, str]]:
         """Each effective setting by its dotted key, with where it came from."""
@@ -60,13 +68,18 @@ class RunPlan:
 
     def record(self) -> Record:
         """The run's identity: run.json, and the second half of summary.json."""
-        settings = self.settings()
+        settings, data_hash = self.settings(), digest([document.content for document in self.documents])
+        once = (
+            own[: len(own) // self.repeats_of(document)]
+            for document, own in zip(self.documents, self.queries, strict=True)
+        )
         return {
             "format": FORMAT,
             "model": provenance.model(self.engine),
             "seed": self.config.eval.seed,
-            "data_hash": digest([document.content for document in self.documents]),
-            "prompt_hash": digest([digest(query.prompt_ids) for queries in self.queries for query in queries]),
+            "data_hash": data_hash,
+            "prompt_hash": digest([digest(query.prompt_ids) for queries in once for query in queries]),
+            "published": self.config.published and on_data(self.config.published, data_hash),
             "warnings": self.warnings,
             "resumes": 0,
             "versions": provenance.versions(),
@@ -129,14 +142,22 @@ def plan_all(points: Sequence[BenchConfig], shown: set[str]) -> list[RunPlan]:
                 with noted(set()) as of_tasks:  # the block around it shows them
                     loaded[key] = load_documents(options, translator.render), of_tasks
             documents, of_tasks = loaded[key]
-            requests = [[each for each in doc.instances for _ in range(each.repeats or 1)] for doc in documents]
+            tasks = list(dict.fromkeys(document.task for document in documents))
+            check_repeats(tasks, options)
+            requests = [
+                [each for each in doc.instances for _ in range(each.repeats or 1)] * _repeats(doc, options)
+                for doc in documents
+            ]
             flat = iter(translator.queries(instance for instances in requests for instance in instances))
             queries = [[next(flat) for _ in instances] for instances in requests]
-        tasks = dict.fromkeys(document.task for document in documents)
         headlines = {task.task_name: headline(task, options.metric) for task in tasks}
         noticed = list(dict.fromkeys([*point.warnings, *warnings, *of_tasks]))
         plans.append(RunPlan(point, engine, documents, queries, headlines, noticed))
     return plans
+
+
+def _repeats(document: Document, options: EvalOptions) -> int:
+    return options.repeats if document.task.OUTPUT_TYPE == "generate_until" else 1
 
 
 def _absolute(name: str, value: Any) -> Any:

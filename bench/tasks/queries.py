@@ -14,7 +14,7 @@ from diffulex.chat import ChatTemplate, Messages
 from diffulex.config import Config
 from diffulex.errors import warn
 from diffulex.outputs import Output
-from diffulex.prompts import encode_prompt, encode_text, starting_with_bos
+from diffulex.prompts import encode_prompt, encode_text, with_bos
 
 from ..config.settings import EvalOptions
 from .likelihood import likelihood_params
@@ -160,7 +160,7 @@ class Translator:
         has_bos = tokenizer.bos_token is not None and text.startswith(tokenizer.bos_token)
         by_tokenizer = add_bos is None and not (has_bos or self._options.apply_chat_template)
         ids = encode_text(tokenizer, text, add_special_tokens=by_tokenizer)
-        return starting_with_bos(tokenizer, ids) if add_bos else ids
+        return with_bos(tokenizer, ids, if_missing=bool(add_bos), extra=self._options.extra_bos_token)
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
         """As lm-eval splits them: whitespace that ends the context belongs to the continuation."""

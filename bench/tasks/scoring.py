@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from .derived import UNPARSED
 from .headline import Headline
 from .private import filters_of
 from .queries import Query
+from .voting import majority
 
 
 class Answer(NamedTuple):
@@ -32,14 +34,16 @@ def plain(value: Any) -> Any:
     return json.loads(json.dumps(value, default=convert))
 
 
-def score(document: Document, answers: Sequence[Answer], main: Headline, elapsed: float) -> Record:
+def score(document: Document, answers: Sequence[Answer], main: Headline, elapsed: float, repeats: int = 1) -> Record:
     """A document with a failed request has an `error` and no score."""
     first, task = answers[0], document.task
     error = next((answer.output.error for answer in answers if answer.output.error), None)
     verdict: Record = {"answer": None, "score": None, "metrics": {}, "unparsed": []}
     if error is None:
         try:
-            verdict = _judge(document, answers, main)
+            size = len(answers) // repeats
+            each = [_judge(document, answers[start : start + size], main) for start in range(0, len(answers), size)]
+            verdict = each[0] if repeats == 1 else _together(each) | {"majority": majority(task, main, each)}
         except Exception as raised:  # the task's own code, on whatever the model wrote
             error = f"The task's scorer raised {type(raised).__name__}: {raised}"
     sample = {
@@ -80,6 +84,17 @@ def _judge(document: Document, answers: Sequence[Answer], main: Headline) -> Rec
             value = metrics.get(main.metric, next(iter(metrics.values()), None)) if main.metric else None
             verdict["score"] = float(value) if isinstance(value, int | float) and 0 <= value <= 1 else None
     return verdict
+
+
+def _together(verdicts: Sequence[Record]) -> Record:
+    """The first repeat's verdict, with the means of all repeats in place of its numbers."""
+
+    def mean(values: list[Any]) -> Any:
+        return fmean(values) if all(isinstance(value, int | float) for value in values) else values[0]
+
+    scores = [each["score"] for each in verdicts]
+    metrics = {key: mean([each["metrics"].get(key) for each in verdicts]) for key in verdicts[0]["metrics"]}
+    return verdicts[0] | {"score": None if None in scores else fmean(scores), "metrics": metrics, "repeats": verdicts}
 
 
 def _choice(answers: Sequence[Answer], main: Headline) -> int | None:

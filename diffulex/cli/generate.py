@@ -15,7 +15,7 @@ from diffulex.errors import UsageError
 from diffulex.options import options_of
 from diffulex.outputs import Output
 from diffulex.params import PYTHON_ONLY, SamplingParams
-from diffulex.prompts import encode_gapped, encode_prompt, encode_text, starting_with_bos
+from diffulex.prompts import encode_gapped, encode_prompt, encode_text, with_bos
 from diffulex.terminal import INERT, printable
 from diffulex.trace import to_record, write_html
 
@@ -102,7 +102,9 @@ def _encode(llm: "Diffulex", text: str | list[str | int], args: argparse.Namespa
         ids = ChatTemplate(llm.tokenizer).encode([{"role": "user", "content": text}], variables=variables)
     else:
         ids = encode_prompt(llm.tokenizer, text, llm.config.model.vocab_size)
-    return starting_with_bos(llm.tokenizer, ids) if args.recipe and args.recipe.add_bos_token else ids
+    if args.recipe is None:
+        return ids
+    return with_bos(llm.tokenizer, ids, if_missing=bool(args.recipe.add_bos_token), extra=args.recipe.extra_bos_token)
 
 
 def _split_gaps(text: str) -> list[str | int]:

@@ -22,7 +22,7 @@ def main(argv: list[str]) -> int:
         action="append",
         default=[],
         metavar="ROW",
-        help="Compare each row with this one: a run's folder, or a setting as key=value. Repeat it to narrow the choice.",
+        help="The row to compare the others with: a run's folder, or key=value. Repeat it to narrow the choice.",
     )
     parser.add_argument(
         "--figure",

@@ -21,7 +21,8 @@ from diffulex.outputs import Output
 _ENCODED = "b64json:"
 _GENERATION = (
     *("max_tokens", "temperature", "top_p", "top_k", "max_nfe", "max_repetition_run", "ignore_eos"),
-    *("add_bos_token", "chat_template_kwargs", "prefer_task_settings", "seed", "mc_num", "think_end_token"),
+    *("add_bos_token", "extra_bos_token"),
+    *("chat_template_kwargs", "prefer_task_settings", "seed", "mc_num", "think_end_token"),
 )
 _FROM_LM_EVAL = ("batch_size", "max_batch_size")
 _IGNORED = ("max_length", "trust_remote_code", "wait_ready")

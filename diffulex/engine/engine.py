@@ -20,7 +20,6 @@ from diffulex.engine.predicting import predict
 from diffulex.engine.request import Piece, Request
 from diffulex.engine.runner import Runner
 from diffulex.engine.scheduler import Scheduler
-from diffulex.engine.span import Slots
 from diffulex.errors import UsageError
 from diffulex.kernels.batch import Batch
 from diffulex.kernels.pool import page_bytes

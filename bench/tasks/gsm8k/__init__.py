@@ -55,10 +55,10 @@ def two_candidates(responses: list[list[str]], docs: list[Doc]) -> list[list[str
 
 def judge(doc: Doc, results: list[list[str] | str]) -> dict[str, int]:
     answers, gold = [results[0]] if isinstance(results[0], str) else results[0], target(doc)
-    return {"exact_match": int(any(_equal(answer, gold) for answer in answers))}
+    return {"exact_match": int(any(is_equal(answer, gold) for answer in answers))}
 
 
-def _equal(answer: str, gold: str) -> bool:
+def is_equal(answer: str, gold: str) -> bool:
     value = _value(answer)
     return value == _value(gold) if value is not None else _normalised(answer) == _normalised(gold)
 

@@ -13,5 +13,8 @@ filter_list:
     filter: [{function: custom, filter_fn: !function diffulex.bench.tasks.gsm8k.last_box }]
 process_results: !function diffulex.bench.tasks.gsm8k.judge
 metric_list:
-  - {metric: exact_match, aggregation: mean, higher_is_better: true}
+  - metric: exact_match
+    aggregation: mean
+    higher_is_better: true
+    same_answer: !function diffulex.bench.tasks.gsm8k.is_equal
 metadata: {version: 1}
