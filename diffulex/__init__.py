@@ -12,7 +12,7 @@ from diffulex.options import option
 from diffulex.outputs import Output, Stats
 from diffulex.params import SamplingParams
 from diffulex.sequence import Sequence
-from diffulex.strategy import Embeds, Forward, Hook, Prediction, Strategy, Wants
+from diffulex.strategy import Drawn, Embeds, Forward, Hook, Prediction, Strategy, Wants
 
 if TYPE_CHECKING:
     from diffulex.api import Diffulex
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Diffulex",
     "DiffulexWarning",
+    "Drawn",
     "Embeds",
     "Forward",
     "Hook",

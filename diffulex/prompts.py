@@ -43,12 +43,12 @@ def encode_gapped(tokenizer: Any, prompt: Prompt, vocab_size: int) -> list[int |
     return [*before, *ids, *after]
 
 
-def with_suffix(tokenizer: Any, ids: list[int | None], gap: int, suffix: str) -> list[int | None]:
+def with_suffix(tokenizer: Any, ids: Sequence[int | None], gap: int, suffix: str) -> list[int | None]:
     """The prompt, a gap, and the suffix. What the tokenizer closes a text with moves to the very end."""
     if None in ids:
         raise UsageError("A prompt with holes takes no suffix. Put that text after the last hole.")
     closing = _frame(tokenizer)[1]
-    end = len(ids) - len(closing) if ids[len(ids) - len(closing) :] == closing else len(ids)
+    end = len(ids) - len(closing) if [*ids[len(ids) - len(closing) :]] == closing else len(ids)
     return [*ids[:end], *[None] * gap, *encode_text(tokenizer, suffix, add_special_tokens=False), *ids[end:]]
 
 
@@ -78,7 +78,7 @@ def encode_text(tokenizer: Any, text: str, add_special_tokens: bool) -> list[int
     return tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
 
-def with_bos(tokenizer: Any, ids: list[int], *, if_missing: bool, extra: bool) -> list[int]:
+def with_bos(tokenizer: Any, ids: list[Any], *, if_missing: bool, extra: bool) -> list[Any]:
     """`if_missing` adds a BOS unless the ids start with it or the tokenizer has none. `extra` adds one regardless."""
     bos = tokenizer.bos_token_id
     if bos is None and extra:

@@ -51,14 +51,11 @@ class Embeds:
 
     positions: abc.Sequence[int]
     """Positions within the forward's span."""
-    vectors: "Tensor | None" = None
-    """One row of the model's hidden size for each position."""
-    _: KW_ONLY
-    blends: abc.Sequence[abc.Sequence[tuple[int, float]]] | None = None
-    """In place of `vectors`: for each position, a list of (token, weight). The engine blends a whole batch at once.
+    vectors: "Tensor | abc.Sequence[abc.Sequence[tuple[int, float]]]"
+    """A tensor with one row of the model's hidden size for each position, or a list with a blend for each.
 
-    The vector is the weighted sum of the tokens' embeddings, scaled so that its norm is the weighted sum of their
-    norms. An empty list gives zeros.
+    A blend is a list of (token, weight), which the engine computes for a whole batch at once. It is the weighted sum
+    of the tokens' embeddings, scaled so that its norm is the weighted sum of their norms. An empty one gives zeros.
     """
 
 
@@ -136,11 +133,14 @@ class Drawn(NamedTuple):
     token: int
     """The one that was drawn."""
     logprob: float
+    """That of `token`."""
     entropy: float
+    """In nats."""
     best: abc.Sequence[tuple[int, float]]
     """(token, log-probability), best first."""
 
     def logprob_of(self, token: int) -> float | None:
+        """None if the token was neither drawn nor is among the best."""
         return self.logprob if token == self.token else dict(self.best).get(token)
 
 

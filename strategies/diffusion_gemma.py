@@ -48,7 +48,7 @@ class DiffusionGemma(Strategy[Denoising]):
 
     def plan(self, seq: Sequence, state: Denoising) -> Forward:
         canvas = range(state.start, state.start + self.canvas_length)
-        silence = Embeds(canvas, blends=[()] * len(canvas))
+        silence = Embeds(canvas, [()] * len(canvas))
         temperature = self.t_min + (self.t_max - self.t_min) * state.steps_left / self.max_denoising_steps
         return Forward(
             state.stored,

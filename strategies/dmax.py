@@ -42,7 +42,7 @@ class DMax(Editing):
         assert seq.mask_id is not None
         # The probability that the top k leave over goes to the mask.
         parts = [[*top, (seq.mask_id, max(0.0, 1 - sum(p for _, p in top)))] for top in blends.values()]
-        return dataclasses.replace(forward, embeds=Embeds(list(blends), blends=parts))
+        return dataclasses.replace(forward, embeds=Embeds(list(blends), parts))
 
     def needs(self) -> set[Need]:
         return {"mask", "soft"}

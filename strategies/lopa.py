@@ -4,9 +4,8 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any, Literal
 
-from diffulex import Forward, Need, Prediction, Sequence, Strategy, option
+from diffulex import Drawn, Forward, Need, Prediction, Sequence, Strategy, option
 from diffulex.samplers import above, best, wants_for
-from diffulex.strategy import Drawn
 
 
 @dataclass
@@ -43,7 +42,8 @@ class LoPA(Strategy[Rounds]):
         return seq.limit + (seq.prompt_len - seq.limit) % self.block_size
 
     def branch_rows(self, seq: Sequence) -> int:
-        return self.branches * min((self.buffer_size + 1) * self.block_size, self.extent(seq) - seq.prompt_len)
+        blocks = self.buffer_size + 2  # a round without masks opens one past the buffer, and so can the next
+        return self.branches * min(blocks * self.block_size, self.extent(seq) - seq.prompt_len)
 
     def start(self, seq: Sequence) -> Rounds:
         return Rounds(seq.prompt_len, seq.prompt_len)
@@ -64,18 +64,15 @@ class LoPA(Strategy[Rounds]):
             masks, end = [*masks, *range(end, end + size)], end + size
         start = state.finished if ahead and not full else state.cached * (full or not state.lost)
         tokens = [ahead.get(at, seq.tokens[at] if at < state.end else seq.mask_id or 0) for at in range(start, end)]
-        see = (
-            end if full else [max(seq.prompt_len, at + size - (at - seq.prompt_len) % size) for at in range(start, end)]
-        )
+        ends = (max(seq.prompt_len, at + size - (at - seq.prompt_len) % size) for at in range(start, end))
+        see, final = (end, 0) if full else (list(ends), 0 if ahead else state.finished)
         wants = wants_for(self.score, distribution="filtered", top_p_first=True, filter_greedy=True)
-        return Forward(start, end, see, masks, 0 if full or ahead else state.finished, tokens, wants=wants)
+        return Forward(start, end, see, masks, final, tokens, wants=wants)
 
-    def filled(self, masks: list[int], end: int) -> float:
-        """The filled share of the block that ends here."""
+    def filled(self, masks: list[int], end: int) -> float:  # the share of the block that ends here
         return (self.block_size - sum(end - self.block_size <= position < end for position in masks)) / self.block_size
 
-    def scores(self, prediction: Prediction) -> dict[int, float]:
-        """By position, with the higher the better."""
+    def scores(self, prediction: Prediction) -> dict[int, float]:  # by position, and the higher the better
         return {at: -each if self.score == "entropy" else each for at, each in vars(prediction)[self.score].items()}
 
     def rating(self, prediction: Prediction, own: float) -> float:

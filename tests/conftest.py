@@ -1,3 +1,4 @@
+import logging
 import os
 import shutil
 
@@ -28,3 +29,13 @@ def browser():
     expect.set_options(timeout=90_000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path)
+
+
+@pytest.fixture(autouse=True)
+def no_handler_outlives_its_stream():
+    """Some libraries give the root logger a handler, which would go on writing to one test's closed stderr."""
+    before = list(logging.root.handlers)
+    yield
+    for handler in set(logging.root.handlers) - set(before):
+        if type(handler) is logging.StreamHandler:
+            logging.root.removeHandler(handler)

@@ -238,10 +238,11 @@ def test_an_untrained_pair_gets_one_warning():
 @pytest.mark.parametrize("model", ["sdar", "sdar-moe", "fast-dllm-v2", "a2d-qwen3", "llada", "dream", "llada2"])
 def test_every_pair_runs_or_is_refused_with_the_valid_choices(model):
     llm, shifted = load(model), model in ("fast-dllm-v2", "dream")
+    predict_the_next = ("autoregressive", "fast_dllm_v2", "seeded_block", "self_speculation")
     for name in registry.strategy_names():
-        small = {} if name in ("autoregressive", "timestep", "diffusion_gemma") else {"block_size": 8}
+        small = {} if name in ("autoregressive", "timestep", "diffusion_gemma", "wedlm") else {"block_size": 8}
         its = SamplingParams(0, 20, ignore_eos=True, decoding_strategy=name, decoding_options=small)
-        if name == "diffusion_gemma" or (name in ("autoregressive", "fast_dllm_v2") and not shifted):
+        if name == "diffusion_gemma" or (name in predict_the_next and not shifted):
             with pytest.raises(UsageError, match=r"Valid choices: .*multi_bd"):
                 llm.generate(["hi"], its)
         else:

@@ -14,13 +14,15 @@ import pytest
 from diffulex import SamplingParams, UsageError, option
 from diffulex.bench.config.settings import located
 from diffulex.options import Checked
-from diffulex.server.playground import _strategy_controls
+from diffulex.server.playground import _describe
 from support.bench import Bench, summary
 
 
 def holder(hint, value, default=None):
     field = ("x", hint, option(default, "", low=0, high=99))
-    return dataclasses.make_dataclass("Holder", [field], bases=(Checked,), frozen=True)(value)
+    return dataclasses.make_dataclass(
+        "Holder", [field], bases=(Checked,), namespace={"fills_holes": False}, frozen=True
+    )(value)
 
 
 READ = [
@@ -113,7 +115,7 @@ def test_an_error_is_located_by_its_field_and_not_by_its_words():
 
 @pytest.mark.parametrize(("hint", "value"), [(tuple[int, ...], (13, 19)), (list[int], []), (dict[int, str], {1: "a"})])
 def test_the_playground_gets_text_that_reads_back(hint, value):
-    [control] = json.loads(json.dumps(_strategy_controls(holder(hint, value))))
+    [control] = json.loads(json.dumps(_describe(holder(hint, value))))["options"]
     assert control["kind"] == "str" and holder(hint, control["default"]).x == value
 
 

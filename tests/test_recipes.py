@@ -104,7 +104,7 @@ def test_a_pages_settings_and_prompt_are_the_recipes(bench, page):
     stated = re.findall(r"^\| `([\w.]+)` \| ([\d.]+|true|false) \|", page.read_text(), re.MULTILINE)
     assert stated
     for key, value in stated:
-        assert values[key if "." in key else f"engine.{key}"] == value
+        assert json.loads(values[key if "." in key else f"engine.{key}"]) == json.loads(value)
     assert prompt.startswith("Q: " if recipe == "dream_base_gsm8k" else "<|bos|>user\n")
     assert "starting 317," in table  # the BOS
 

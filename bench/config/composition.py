@@ -9,7 +9,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from diffulex import registry
 from diffulex.engine_options import EngineOptions
-from diffulex.errors import UsageError, advice, unknown, warn
+from diffulex.errors import UsageError, advice, nearest, unknown, warn
 from diffulex.options import options_of
 
 from . import placement, published
@@ -83,8 +83,10 @@ def _override(composed: DictConfig, key: str, value: Any) -> None:
     section, _, name = key.partition(".")
     variables = [str(each) for each in composed if each not in TOP_LEVEL]
     if section not in variables and (section not in (*SECTIONS, "hydra") or not name):
-        hint = " A group of your own needs --config-dir." if key == "experiment" else ""
-        raise UsageError(f"{unknown('key', key, [*_keys(), *GROUPS, *variables])}{hint}", field=key)
+        known = [*_keys(), *GROUPS, *variables]
+        if "." not in key and not nearest(key, known):
+            raise UsageError(f"Unknown key {key!r}. A group of your own needs --config-dir.", field=key)
+        raise unknown("key", key, known)
     if value is REMOVED and section == "hydra":
         raise UsageError(f"{key} can't be removed. Give it a value.")
     if value is REMOVED:

@@ -122,13 +122,14 @@ class Project:
         """Hydra gets the parsed file, so that it may be JSON or UTF-16 and lie anywhere."""
         packages = [entry for entry in self._extra_search() if entry.startswith("pkg://")]
         entries = [*map(search.search_entry, self._folders()), *packages]
-        own = {"hydra": {"searchpath": entries}}
+        own: dict[str, Any] = {"hydra": {"searchpath": entries}}
         if defaults:
             own = self._own() | {"defaults": defaults, "hydra": (self.document.get("hydra") or {}) | own["hydra"]}
         ConfigStore.instance().store(_PRIMARY, own, **search.REPLACE)
 
     def _by_hydra(self, groups: Mapping[str, Any], mode: RunMode) -> Composed:
-        with self._hydra() as loader:
+        picked = [file for group in groups for file in files_of(f"{group}/{groups[group]}", self._folders())[:1]]
+        with self._hydra(picked) as loader:
             words, layers = self._defaults_list(loader, groups, mode)
             composed = loader.load_configuration(_PRIMARY, words, mode, from_shell=False)
         OmegaConf.set_struct(composed, False)
@@ -180,13 +181,16 @@ class Project:
         return origins_in(files[0], read_mapping(files[0], may_be_empty=True)[1], layer.package or "")
 
     @contextmanager
-    def _hydra(self) -> Iterator[ConfigLoader]:
-        with self._faults(), search.initialized():
+    def _hydra(self, picked: Sequence[Path] = ()) -> Iterator[ConfigLoader]:
+        with self._faults(picked), search.initialized():
             yield GlobalHydra.instance().config_loader()
 
     @contextmanager
-    def _faults(self) -> Iterator[None]:
-        """Hydra's and OmegaConf's errors, with the user's file in place of Hydra's name for it."""
+    def _faults(self, picked: Sequence[Path] = ()) -> Iterator[None]:
+        """Hydra's and OmegaConf's errors, with the user's file in place of Hydra's name for it.
+
+        Hydra blames the primary config for what the files that the command line `picked` do to its groups.
+        """
         try:
             yield
         except UsageError:
@@ -197,7 +201,8 @@ class Project:
             raise UsageError(f"{self.path}: one of its defaults has itself among its own defaults.") from None
         except (HydraException, ValueError) as error:
             name, message = found.groups() if (found := _IN_FILE.match(str(error))) else (_PRIMARY, str(error))
-            file = next(iter(files_of(name, self._folders())), self.path)
+            meddling = [each for each in picked if _lists_a_group_of(each, message)]
+            file = next(iter([*files_of(name, self._folders()), *reversed(meddling)]), self.path)
             origins = origins_in(file, read_mapping(file, may_be_empty=True)[1])
             if isinstance(cause := error.__cause__ or error.__context__, OmegaConfBaseException):
                 raise fault(cause, origins, file) from None
@@ -207,6 +212,12 @@ class Project:
             message = " ".join(message.partition("Config search path")[0].replace(_PRIMARY, str(self.path)).split())
             place = origins.get("defaults", file)
             raise UsageError(message if file.is_relative_to(CONFIGS) else f"{place}: {message}") from None
+
+
+def _lists_a_group_of(file: Path, message: str) -> bool:
+    entries = read_mapping(file, may_be_empty=True)[0].get("defaults")
+    groups = {str(key).rpartition("/")[2] for entry in entries or () if isinstance(entry, dict) for key in entry}
+    return not groups.isdisjoint(re.findall(r"\w+", message.partition("\n")[0]))
 
 
 def _word(group: str, choice: Any) -> str:

@@ -9,6 +9,8 @@ from diffulex.errors import UsageError
 from ..store import CONFIG, LAUNCHER, SWEEP, read_record
 from .overrides import Asked, Globbed
 
+_STRATEGY_KEYS = ("strategy", "engine.decoding_strategy")
+
 
 def saved_points(root: Path) -> dict[Path, dict[str, Any]]:
     """The config files in a run's or a sweep's folder, each with what was swept to get it."""
@@ -32,6 +34,8 @@ def matched(root: Path, saved: Sequence[dict[str, Any]], asked: Sequence[Asked])
     # The command that began the sweep spans more than ran: a baseline's repeats, and strategies that were left out.
     found = [[values for values, swept in asked if own.items() <= swept.items()] for own in saved]
     extra = [swept for values, swept in asked if not any(values in each for each in found)]
-    if not (all(saved) and all(found) and all(Globbed in map(type, swept.values()) for swept in extra)):
+    ran = {value for own in saved for key, value in own.items() if key in _STRATEGY_KEYS}
+    left_out = (any(type(each) is Globbed and each not in ran for each in swept.values()) for swept in extra)
+    if not (all(saved) and all(found) and all(left_out)):
         raise UsageError(f"Can't resume {root}: it holds {len(saved)} runs, and the command has {len(asked)}.")
     return [(each[0], swept) for each, swept in zip(found, saved, strict=True)]

@@ -89,7 +89,8 @@ def _convolution(x: Tensor, stack: Tensor) -> Callable[[], object]:
 def _packed_int8(x: Tensor, stack: Tensor) -> Callable[[], object]:
     """On rows that are in 8 bits already."""
     codes, scales, onednn = x.to(torch.uint8), torch.ones(stack.shape[1], dtype=torch.float32), torch.ops.onednn
-    rest = (scales, torch.zeros_like(scales, dtype=torch.int64), None, 1.0, 0, torch.float32, "none", [], "")
+    zeros = torch.zeros_like(scales, dtype=torch.int64)
+    rest: tuple[Any, ...] = (scales, zeros, None, 1.0, 0, torch.float32, "none", [], "")
     weights = [onednn.qlinear_prepack(weight, list(x.shape)) for weight in stack]
     return lambda: [onednn.qlinear_pointwise.default(codes, 1.0, 0, weight, *rest).shape for weight in weights]
 

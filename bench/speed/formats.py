@@ -59,7 +59,7 @@ class Variant:
 def write_int4(source: Path, folder: Path) -> None:
     """A checkpoint as compressed-tensors writes its W4A16 scheme, which leaves the embedding and the head alone."""
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
-    files = {}
+    files: dict[str, str] = {}
     for file in sorted(source.glob("*.safetensors")):
         tensors = load_file(file)
         for name in [name for name, tensor in tensors.items() if _is_int4(name, tensor.shape)]:

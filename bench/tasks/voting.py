@@ -25,14 +25,12 @@ def check_repeats(tasks: Sequence[ConfigurableTask], options: EvalOptions) -> No
     if any(each["temperature"][0] == 0 for each in settings):
         warn(f"At temperature 0 most strategies give the same answer {options.repeats} times. Set eval.temperature.")
     if whole := next((task for task in generating if not task.config.filter_list), None):
-        warn(
-            f"The task {whole.task_name} extracts no answer, so the majority vote compares whole replies."
-        )
+        warn(f"The task {whole.task_name} extracts no answer, so the majority vote compares whole replies.")
 
 
 def majority(task: ConfigurableTask, main: Headline, verdicts: Sequence[dict[str, Any]]) -> int:
     """The first repeat that gives the commonest answer. An unparsed reply has no vote."""
-    rule = next((each for each in task.config.metric_list or () if each["metric"] == main.metric), {})
+    rule: dict[str, Any] = next((each for each in task.config.metric_list or () if each["metric"] == main.metric), {})
     lenient = {name: rule[name] for name in _LENIENCIES if name in rule}
 
     def agree(one: Any, other: Any) -> bool:

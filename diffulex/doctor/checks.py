@@ -31,7 +31,7 @@ from diffulex.params import SamplingParams
 Check = Callable[[str], str | None]
 
 TIMED = "the time of a step"
-_SMALL = {"num_pages": 256, "max_model_len": 256, "max_num_reqs": 32}
+_SMALL: dict[str, Any] = {"num_pages": 256, "max_model_len": 256, "max_num_reqs": 32}
 """Several checks may share the card."""
 
 

@@ -136,27 +136,25 @@ def _check_whole_blocks(forward: Forward, see: "array[int]", block: int) -> None
 def _check_embeds(embeds: Embeds, changeable: range, seq: Sequence) -> None:
     _expect("embeds", embeds, Embeds, "an Embeds")
     _within("embeds.positions", _listed("embeds.positions", embeds.positions), changeable.start, changeable.stop)
-    if embeds.blends is not None:
+    if not isinstance(embeds.vectors, Tensor):
         _check_blends(embeds, seq)
-        return
-    _expect("embeds.vectors", embeds.vectors, Tensor, "a tensor")
-    assert embeds.vectors is not None
-    if (shape := tuple(embeds.vectors.shape)) != (len(embeds.positions), seq.model.hidden_size):
+    elif (shape := tuple(embeds.vectors.shape)) != (len(embeds.positions), seq.model.hidden_size):
         raise StrategyError(f"It has {len(embeds.positions)} soft positions, but vectors of shape {shape}.")
 
 
 def _check_blends(embeds: Embeds, seq: Sequence) -> None:
-    blends: Any = _listed("embeds.blends", embeds.blends)
-    if embeds.vectors is not None or len(blends) != len(embeds.positions):
-        raise StrategyError(f"It has {len(embeds.positions)} soft positions, which need one blend each and no vectors.")
+    blends: Any = embeds.vectors
+    _expect("embeds.vectors", blends, _LISTS, "a list of blends or a tensor")
+    if len(blends) != len(embeds.positions):
+        raise StrategyError(f"It has {len(embeds.positions)} soft positions, which need one blend each.")
     try:
         pairs = [pair for blend in blends if len(blend) for pair in blend]
         tokens, is_finite = [token for token, _ in pairs], math.isfinite(sum(weight for _, weight in pairs))
     except (TypeError, ValueError):
         is_finite = False
     if not is_finite:
-        raise StrategyError("Each of its `embeds.blends` must be a list of (token, weight), with finite weights.")
-    _within("embeds.blends", tokens, 0, seq.model.vocab_size)
+        raise StrategyError("Each of its blends must be a list of (token, weight), with finite weights.")
+    _within("embeds.vectors", tokens, 0, seq.model.vocab_size)
 
 
 def _check_rows(forward: Forward, computed: int, final: int) -> None:

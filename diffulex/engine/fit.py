@@ -42,7 +42,8 @@ def advising(remedy: str) -> Iterator[None]:
 
 
 def gib(size: float) -> str:
-    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+    power, unit = (30, "GiB") if size >= 2**30 else (20, "MiB") if size >= 2**17 else (10, "KiB")
+    return f"{size / 2**power:.1f} {unit}"
 
 
 def describe_weights(model: torch.nn.Module) -> str:

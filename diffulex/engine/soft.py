@@ -25,8 +25,8 @@ def add_soft_inputs(batch: Batch, spans: list[Span], firsts: list[int], runner: 
         if (embeds := span.forward.embeds) is None:
             continue
         row_of = dict(zip(span.rows, itertools.count(first)))
-        if embeds.vectors is None:
-            pairs = zip(embeds.positions, embeds.blends or (), strict=True)
+        if not isinstance(embeds.vectors, Tensor):
+            pairs = zip(embeds.positions, embeds.vectors, strict=True)
             blends |= {row_of[position]: blend for position, blend in pairs if position in row_of}
         elif inside := [index for index, position in enumerate(embeds.positions) if position in row_of]:
             rows, vectors = given.setdefault(embeds.vectors.device, ([], []))

@@ -159,7 +159,7 @@ def _draft_adapter(model: Location, family: Family, given: AdapterInfo | None) -
     if given is not None:
         return given if short_name(given.location.name) == family.draft_adapter else None
     location = locate_inside(model, family.draft_adapter, ADAPTER_CONFIG)
-    return location and inspect_adapter(location)
+    return None if location is None else inspect_adapter(location)
 
 
 def _base_of(adapter: AdapterInfo) -> Location:

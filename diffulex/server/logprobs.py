@@ -96,7 +96,10 @@ class TokenFields:
 
     def _advance(self, token: int) -> int:
         """Gives where the token starts in the answer's text."""
-        start, text = self._offset, self._characters.decode(self._encoder.bytes_of(token))
+        spelt = self._encoder.bytes_of(token)
+        if spelt and spelt[0] & 0xC0 != 0x80:  # it continues no character, so an unfinished one ends before it
+            self._offset += len(self._characters.decode(b"", final=True))
+        start, text = self._offset, self._characters.decode(spelt)
         self._offset += len(self._encoder.without_special_tokens(text, ended=True) if self._skips else text)
         return start
 

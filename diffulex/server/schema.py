@@ -97,6 +97,7 @@ def _requests(service: Service) -> Json:
     }
     v1 |= _fields([logprobs.RETURN_IDS, logprobs.TOKENS_AS_IDS])
     for_chat, for_text = _fields([logprobs.CHAT_LOGPROBS, logprobs.TOP_LOGPROBS]), _fields([logprobs.LOGPROBS])
+    for_chat["suffix"] = {"enum": ["", None], "description": "A chat takes none."}
     for_text["logprobs"]["anyOf"].append({"const": False})
     part = _object({"type": {"const": "text"}, "text": _TEXT})
     message = {"content": _any(_TEXT, _list(part), _NULL), "tool_calls": _any(_list(_OBJECT), _NULL)}

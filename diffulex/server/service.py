@@ -13,7 +13,6 @@ from diffulex.errors import UsageError
 from diffulex.outputs import Stats
 from diffulex.params import SamplingParams
 from diffulex.profiler import Profiler
-from diffulex.prompts import Prompt
 from diffulex.server.call import Call, Snapshot, Watch
 from diffulex.server.encoding import Encoder
 from diffulex.server.errors import HttpError, unless
@@ -37,7 +36,7 @@ _REFUSALS = {
 class Order:
     """What a request asks for, checked as far as that is cheap."""
 
-    encode: Callable[[], Sequence[Prompt]]
+    encode: Callable[[], Sequence[Sequence[int | None]]]
     """Gives one prompt for each of `params`. It is slow, so it runs on another thread, and only once admitted."""
     params: list[SamplingParams]
     copies: int

@@ -54,7 +54,7 @@ def write_html(record: Mapping[str, Any], path: str | Path) -> None:
 
 
 def _as_text(prompt: Prompt, tokenizer: Any) -> str:
-    pieces = []
+    pieces: list[str] = []
     for kind, run in itertools.groupby(prompt, key=type):
         parts: list[Any] = list(run)
         pieces += parts if kind is str else ["░"] * len(parts) if parts[0] is None else [tokenizer.decode(parts)]

@@ -1,6 +1,7 @@
 """Hidden states and attention weights are transformers', however the request is scheduled."""
 
 import dataclasses
+import re
 
 import pytest
 import torch
@@ -122,8 +123,8 @@ def test_too_much_is_refused_with_its_size(shared):
     # A window of blocks grows after the first step, and so outgrows the estimate.
     wide = {"buffer_size": 8, "add_block_threshold": 0, "accept_threshold": 1, "semi_complete_threshold": 1}
     its = params("multi_bd", max_tokens=32, options=wide, output_hidden_states=[0], ignore_eos=True)
-    small, whole = llm.generate([PROMPT] * 2, [dataclasses.replace(its, max_activations_gib=5e-5), its])
-    assert "Its activations take 0.1 MiB at step" in small.error and whole.error is None
+    small, whole = llm.generate([PROMPT] * 2, [dataclasses.replace(its, max_activations_gib=1e-4), its])
+    assert re.match(r"Its activations take 1\d\d\.\d KiB at step", small.error) and whole.error is None
     assert 0 < len(small.activations) < len(whole.activations) and llm.stats().pages_in_use == 0
 
 

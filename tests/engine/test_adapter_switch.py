@@ -6,7 +6,7 @@ import pytest
 
 from diffulex import Forward, SamplingParams, Wants
 from support import adapter, load
-from support.script import TEXT, Script, run
+from support.plans import TEXT, Script, run
 
 ON = Forward(0, 24, range(1, 25), range(20, 24), final=24, wants=Wants(entropy=True))
 OFF = dataclasses.replace(ON, adapter=False)

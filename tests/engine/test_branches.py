@@ -5,7 +5,7 @@ import torch
 
 from diffulex import Forward, SamplingParams, UsageError, Wants
 from support import checkpoint, decode_file, load, load_for, run_golden
-from support.script import TEXT, run
+from support.plans import TEXT, run
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*not trained for")
 

@@ -20,6 +20,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*not trained for")
 STARTS = [[first, 250, 3, 99, 141, 58, 188, 7, 31, 200] for first in range(3)]
 MOST_TOKENS, LARGEST_BLOCK = 12, 8
 MOST_POSITIONS = len(STARTS[0]) + 3 + MOST_TOKENS + LARGEST_BLOCK
+BRANCH_ROWS = {"sdar": 0, "fast-dllm-v2": MOST_POSITIONS - LARGEST_BLOCK}
+"""Guidance runs the whole canvas again."""
 
 prompts = st.builds(
     lambda start, length, tail: start[:length] + tail,
@@ -83,7 +85,7 @@ class Requests(RuleBasedStateMachine):
         self.llm.reconfigure(
             device="cpu",
             page_size=page_size,
-            num_pages=math.ceil(room * MOST_POSITIONS / page_size),
+            num_pages=math.ceil(room * MOST_POSITIONS / page_size) + -(-BRANCH_ROWS[self.model] // page_size),
             max_num_batched_tokens=budget,
             max_num_reqs=max_num_reqs,
             enable_prefix_caching=caching,

@@ -184,7 +184,7 @@ def test_an_engine_outlives_the_graphs_of_many_others():
 def test_these_tests_need_none_of_the_benchmarks_or_the_servers_libraries():
     program = (
         "import sys, pytest; sys.modules.update(dict.fromkeys(['hydra', 'lm_eval', 'fastapi']));"
-        "sys.exit(pytest.main(['-q', 'tests/gpu', '-k', 'cpu and speculation']))"
+        "sys.exit(pytest.main(['-q', '--disable-plugin-autoload', 'tests/gpu', '-k', 'cpu and speculation']))"
     )
     run = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout

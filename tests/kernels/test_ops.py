@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -169,8 +170,9 @@ def test_experts(ops, device, activation, monkeypatch):
     close(got, torch.einsum("tkoi,tki,tk->to", down[chosen], inner, weights.double()))
 
 
-def test_the_device_chooses_the_ops():
+def test_the_device_chooses_the_ops(monkeypatch):
     pytest.importorskip("triton")
+    monkeypatch.setattr("diffulex.kernels.selection._triton_ops", lambda *_: SimpleNamespace(name="triton"))
     asked = [("cpu", None, torch.float16), ("cuda",), ("cuda", "torch")]
     assert [select_ops(*args).name for args in asked] == ["torch", "triton", "torch"]
 

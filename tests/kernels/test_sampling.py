@@ -78,7 +78,7 @@ def test_every_part_of_a_prediction(predict, distribution):
 def test_a_greedy_token_is_scored_at_temperature_one_and_unfiltered(predict):
     logits = logits_of(1)
     [got] = predict(logits, Draw([0], Wants(distribution="filtered", filter_greedy=True), top_k=1, logprobs=0))
-    assert got.confidence == {0: 1} and got.drawn[0].best == []
+    assert got.confidence == {0: 1} and len(got.drawn[0].best) == 0
     assert got.drawn[0].logprob == pytest.approx(logits.log_softmax(-1).max().item(), abs=1e-5)
 
 

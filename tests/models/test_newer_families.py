@@ -55,7 +55,9 @@ def test_preempted_at_every_step_and_on_a_warm_cache_with_odd_pages(name):
     file = decode_file(name)
     llm, cases = load_for(file, page_size=3, max_num_batched_tokens=20), file["cases"][3:]
     run_preempted(llm, cases)
-    assert all(output.cached_tokens for output in run_golden(llm, cases))
+    block = llm.config.model.routing_block  # a prompt that is shorter has no final K/V
+    for case, output in zip(cases, run_golden(llm, cases), strict=True):
+        assert bool(output.cached_tokens) == (len(case["prompt_ids"]) >= block)
 
 
 @pytest.mark.parametrize("name", ["llada-moe", "llada22", "nemotron-diffusion", "wedlm-qwen2", "a2d-qwen2"])

@@ -57,7 +57,7 @@ def test_a_chat_whole_and_streamed(client, llm):
     assert answer.choices[0].token_ids == expected.completion_ids
     assert len(answer.prompt_token_ids) == expected.prompt_tokens
     with client.chat.completions.stream(**asked) as stream:
-        streamed = stream.get_final_completion().choices[0].logprobs.content
+        streamed = stream.until_done().current_completion_snapshot.choices[0].logprobs.content
     assert [(each.token, each.top_logprobs) for each in streamed] == [(each.token, []) for each in content]
 
 

@@ -1,7 +1,6 @@
-"""Draws over real vocabularies, on flat and peaked logits. Run under release 0.1.0, it prints `draws.json`."""
+"""Draws over real vocabularies, on flat and peaked logits. `draws.json` holds those of release 0.1.0."""
 
 import itertools
-import json
 from types import SimpleNamespace
 
 import numpy as np
@@ -36,10 +35,3 @@ def predictions(head, dtype, rows=3, seed=0):
     sampler = NoShiftSampler(SimpleNamespace(vocab_size=vocab_size, num_tokens=num_tokens))
     got = sampler.predict(head, torch.cat(logits), draws)
     return [[value for one in got for value in getattr(one, part).values()] for part in ("token", "confidence")]
-
-
-if __name__ == "__main__":
-    from diffulex.kernels import select_ops
-
-    head = SimpleNamespace(device="cpu", ops=select_ops("cpu", "torch"), logits=torch.clone)
-    print(json.dumps({dtype: predictions(head, dtype) for dtype in VOCABULARIES}))

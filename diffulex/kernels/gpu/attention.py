@@ -185,10 +185,10 @@ def _tile(card: Card, columns: int, pool: Pool, page_size: int) -> _Tile:
     if columns > 256:
         return _Tile(16, 32, 8, 2)
     if columns > 128:  # Hopper's products take 64 rows, and read the queries from shared memory
-        return _Tile(64, 32, 8, 2) if card.capability == 90 else _Tile(32, 32, 8, 2)
+        return _Tile(64, 16, 8, 3) if card.capability == 90 else _Tile(32, 32, 8, 2)
     # Decoding int8 takes registers, and so does a table with an entry for each key.
     is_roomy = card.capability in (80, 90, 100) and not pool.scales and page_size > 1
-    return _Tile(64, 64 if is_roomy else 32, 4, 3)
+    return _Tile(64, 64 if is_roomy else 32, 8 if card.capability >= 120 else 4, 3)
 
 
 class _Work(NamedTuple):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from diffulex.sampling import BEST, DISTRIBUTIONS, RESULTS, Settings
 
-_TILES = (16384, 4096, 1024)
+_TILES = (8192, 4096, 1024)
 _KEY_BITS = {torch.float32: 32, torch.float16: 20, torch.bfloat16: 16}
 """The leading bits of a float32 that can tell two logits apart, in whole digits of four."""
 

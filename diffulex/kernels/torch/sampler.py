@@ -113,8 +113,8 @@ def _floor(scores: Tensor, tempered: Tensor, given: Columns, most: int) -> Tenso
     top_k, top_p = given["top_k"], given["top_p"]
     kept = (torch.arange(ranked.shape[1], device=scores.device) < top_k) | (top_k == 0)
     weights = tempered.gather(1, ids).exp_().mul_(kept)
-    among_all = tempered.softmax(-1).gather(1, ids)
-    probs = among_all.where((given["top_p_first"] > 0) | (top_k == 0), weights / _sum(weights))
+    # softmax's own sum is rough enough, with AVX2, to move the boundary by a token.
+    probs = weights / _sum(tempered.exp()).where((given["top_p_first"] > 0) | (top_k == 0), _sum(weights))
     kept &= (probs.cumsum(-1).sub_(probs) <= top_p) | (top_p >= 1)
     last = (kept.sum(-1, keepdim=True) - 1).clamp_(min=0)
     return ranked.gather(1, last).where((top_k > 0) | (top_p < 1), -torch.inf)

@@ -10,8 +10,8 @@ import yaml
 
 from diffulex import DiffulexWarning, registry
 from diffulex.bench.config import load_points
-from support import checkpoint
 from support.bench import summary
+from support.gemma_oracle import build_gemma
 
 TINY = ("eval.dataset_limit=1", "eval.max_tokens=2")
 FILES = {
@@ -149,8 +149,9 @@ def test_the_command_that_began_a_sweep_of_baselines_resumes_it(bench, monkeypat
     assert "Can't resume" in bench.error(*words, "engine.buffer_size=1,2,3", f"eval.resume={root}")
 
 
-def test_models_with_different_default_strategies_are_baselines_too():
-    models = f"engine.model_path=demo,{checkpoint('diffusion_gemma')}"
+def test_models_with_different_default_strategies_are_baselines_too(tmp_path):
+    build_gemma(tmp_path)
+    models = f"engine.model_path=demo,{tmp_path}"
     points = load_points(None, [models, "engine.accept_threshold=0.5,0.9"], multirun=True)
     assert [point.engine.get("accept_threshold") for point in points] == [0.5, 0.9, None]
 
