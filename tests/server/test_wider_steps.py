@@ -56,7 +56,7 @@ def test_an_empty_suffix_asks_for_nothing(server):
         ({"speculative_steps": 9}, "speculative_steps must be a whole number from 0 to 8"),
         (
             {"decoding_strategy": "lopa", "max_tokens": 512, "decoding_options": {"branches": 32, "block_size": 32}},
-            "9216 rows in each step, and max_branch_rows is 4096",
+            "10240 rows in each step, and max_branch_rows is 4096",
         ),
     ],
     ids=lambda value: str(value)[:30],
