@@ -69,8 +69,9 @@ def test_the_attention_map(tmp_path, monkeypatch):
 
 
 def test_the_python_example(capsys):
-    exec("\n".join(blocks("python.md", "python")[:2]), {})
-    assert "#### 31" in capsys.readouterr().out
+    exec("\n".join(blocks("python.md", "python")[:4]), names := {})
+    assert capsys.readouterr().out.count("#### 31") >= 2
+    assert [token is not None for token in names["seen"]][:3] == [step == 1 for step in names["output"].step_map[:3]]
 
 
 @pytest.mark.parametrize(

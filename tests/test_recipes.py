@@ -39,6 +39,7 @@ HUB = {
     "nvidia/Nemotron-Labs-Diffusion-8B": checkpoint("nemotron-diffusion"),
     "tencent/WeDLM-8B-Instruct": checkpoint("wedlm"),
     "dllm-hub/Qwen2.5-Coder-0.5B-Instruct-diffusion-bd3lm-v0.1": checkpoint("a2d-qwen2"),
+    "dllm-hub/ModernBERT-large-chat-v0.1": checkpoint("modernbert"),
 }
 
 

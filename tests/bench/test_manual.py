@@ -29,6 +29,13 @@ def test_the_example_project_runs(bench):
     assert summary(bench.folder / folder)["settings"]["engine.buffer_size"] == 4
 
 
+def test_the_example_task_runs(bench):
+    for name, text in re.findall(r"```\w+\n# (problems.csv|tasks/\S+)\n(.*?)```", COOKBOOK, re.DOTALL):
+        bench.write(name, text)
+    found = summary(bench(*re.search(r"diffulex bench (eval.include_path=.*)", COOKBOOK)[1].split()))
+    assert (found["samples"], found["accuracy"]) == (2, 1)
+
+
 def test_every_stored_key_is_described(bench):
     text = bench("eval.dataset_limit=1", "eval.trace=true")
     choice = bench(*bench.task("choice", [{"question": "One?", "choices": ["a", "b"], "label": 0}], **CHOICE_TASK))
