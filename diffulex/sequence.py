@@ -126,6 +126,8 @@ class Sequence:
 
     def answer(self, start: int, end: int) -> list[int]:
         """The tokens at the writable positions in this range."""
+        if not self.holes:
+            return self.tokens[max(start, self.prompt_len) : end]
         return [self.tokens[position] for position in self.writable(start, end)]
 
     def draft_answer(self, offset: int) -> list[int | None]:
@@ -211,8 +213,10 @@ class Sequence:
 
     def observe(self, nfe: int, prediction: Prediction) -> None:
         """The engine's call before `apply`, with the step's number, so that a trace can say what the model thought."""
-        self._drawn_before = self._prediction.drawn or self._drawn_before
-        self._step, self._prediction, self.kept = nfe, prediction, None
+        self.kept = None
+        if self.trace is not None or self.samples is not None:
+            self._drawn_before = self._prediction.drawn or self._drawn_before
+            self._step, self._prediction = nfe, prediction
 
     def fork(self) -> "Sequence":
         """The engine's copy for a guess. It records nothing."""

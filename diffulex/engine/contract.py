@@ -1,7 +1,9 @@
 """Checks a strategy's plan, so that a faulty one can harm neither the batch nor the prefix cache."""
 
+import dataclasses
 import math
 import numbers
+import operator
 from array import array
 from collections import abc
 from typing import Any
@@ -21,6 +23,13 @@ Rows = tuple["array[int]", "array[int]"]
 _WHOLE = (int, numbers.Integral)
 _LISTS = (list, range, tuple, abc.Sequence)
 """The abstract classes come last, since asking them is slow."""
+
+Outline = tuple[int, int, int, int]
+"""A plain plan's `start`, `end`, `see` and `final`."""
+
+_PLAIN = {"start", "end", "see", "final", "predict", "wants"}
+_rare_parts = operator.attrgetter(*(field.name for field in dataclasses.fields(Forward) if field.name not in _PLAIN))
+_UNUSED = _rare_parts(Forward)
 
 
 def checked_plan(forward: Forward, seq: Sequence, job: Job, computed: int, final: int, shift: int) -> list[Rows]:
@@ -49,6 +58,23 @@ def checked_plan(forward: Forward, seq: Sequence, job: Job, computed: int, final
     if rows > job.branch_rows:
         raise StrategyError(f"Its branches have {rows} rows, but its `branch_rows` promised at most {job.branch_rows}.")
     return found
+
+
+def outline_of(forward: Forward) -> Outline | None:
+    """None unless the plan is plain: it feeds the sequence's own tokens, which all see the same keys, and no more."""
+    if type(forward) is not Forward or not all(map(operator.is_, _rare_parts(forward), _UNUSED)):
+        return None
+    start, end, see, final = forward.start, forward.end, forward.see, forward.final
+    if type(see) is int and type(start) is type(end) is type(final) is int and see <= end:
+        return start, end, see, final
+    return None
+
+
+def checked_repeat(forward: Forward, seq: Sequence, first: int, shift: int) -> "array[int]":
+    """The ids from `first` on, of a plan with the last one's outline. Most plans are such, and little can be wrong."""
+    _check_predict(forward, seq, shift)
+    _check_wants(forward.wants, len(forward.predict), seq)
+    return _array("tokens", seq.tokens[first : forward.end])
 
 
 def check_module_can_run(forward: Forward, see: "array[int]", model: ModelFacts) -> None:
@@ -91,9 +117,7 @@ def _checked_span(forward: Forward, seq: Sequence, extent: int, computed: int, f
         _within("see", {*see}, 1, max(end, computed) + 1)
     if forward.alignment not in (None, "shift", "no_shift"):
         raise StrategyError(f"It has the unknown alignment {forward.alignment!r}.")
-    shift = shift_of(forward, shift)
-    # A gap at the very start has no row before it, and is read from its own.
-    _within("predict", _listed("predict", forward.predict), min(shift, seq.prompt_len), end + shift)
+    _check_predict(forward, seq, shift)
     if forward.predict_as is not None:
         _within("predict_as", _listed("predict_as", forward.predict_as), 0, extent + 1)
         if not len({*forward.predict_as}) == len(forward.predict_as) == len(forward.predict):
@@ -109,6 +133,12 @@ def _checked_span(forward: Forward, seq: Sequence, extent: int, computed: int, f
     if not (forward.anchor is forward.embeds is forward.rows is forward.position_ids is forward.hide is None):
         _check_extras(forward, seq, see, computed, final)
     return ids, see
+
+
+def _check_predict(forward: Forward, seq: Sequence, shift: int) -> None:
+    shift = shift_of(forward, shift)
+    # A gap at the very start has no row before it, and is read from its own.
+    _within("predict", _listed("predict", forward.predict), min(shift, seq.prompt_len), forward.end + shift)
 
 
 def _check_extras(forward: Forward, seq: Sequence, see: "array[int]", computed: int, final: int) -> None:

@@ -6,7 +6,7 @@ import pickle
 from dataclasses import dataclass
 from typing import Any
 
-from diffulex.engine.contract import check_module_can_run, checked_plan
+from diffulex.engine.contract import Outline, check_module_can_run, checked_plan, checked_repeat, outline_of
 from diffulex.engine.intake import Job
 from diffulex.engine.probe import Seen
 from diffulex.engine.span import Inputs, Slots, Span, rows_from
@@ -23,16 +23,14 @@ class Step:
     decoding: "Decoding"
     spans: list[Span]
     """The plan's own, and then its branches."""
+    size: int
+    """The rows of all its spans."""
     path: tuple[Span, ...] = ()
     """For a guess: the spans whose K/V it takes for granted, in the order in which they would be written."""
     prediction: Prediction | Exception | None = None
     """Once it has run. An exception is its hook's."""
     seen: Seen | None = None
     """Once it has run, for a request that asks for activations."""
-
-    @property
-    def size(self) -> int:
-        return len(self.spans[0].rows) if len(self.spans) == 1 else sum(len(span.rows) for span in self.spans)
 
     @property
     def end(self) -> int:
@@ -62,37 +60,31 @@ class Decoding:
             slots = slots._replace(on=slots.off)
         self._job, self._shift, self._slots = job, shift, slots
         self._branches: list[Inputs] = []
+        self._outline: Outline | None = None
         self._cursor = 0
         self._seed: int | None = None
 
     def plan(self) -> Forward:
         if self.forward is None:
             forward = self.strategy.plan(self.seq, self.state)
-            own, *others = checked_plan(forward, self.seq, self._job, self.computed, self.final, self._shift)
-            if self._slots.merged and not all(each.adapter for each in (forward, *forward.branches)):
-                raise StrategyError(
-                    f"It needs forwards without the adapter, but that is merged into the weights: {self._slots.merged}."
-                )
-            self._cursor = max(forward.start, self.final)  # what is final stays as it was computed
-            self.inputs.feed(forward, *own, self._cursor, self._slots)
-            self._branches = []
-            for index, its in enumerate(others):
-                self._branches.append(inputs := self.inputs.copy())
-                inputs.feed(branch := forward.branches[index], *its, branch.start, self._slots)
-            if self.seq.model.offers is not None:
-                for each, inputs in zip((forward, *forward.branches), (self.inputs, *self._branches), strict=True):
-                    check_module_can_run(each, inputs.see, self.seq.model)
-            self.forward = forward
+            outline = outline_of(forward) if self.seq.model.offers is None else None
+            if outline is not None and outline == self._outline:
+                first = self._cursor = max(forward.start, self.final)
+                self.inputs.ids[first : forward.end] = checked_repeat(forward, self.seq, first, self._shift)
+            else:
+                self._take_in(forward)
+            self.forward, self._outline = forward, outline
         return self.forward
 
     def step(self, path: tuple[Span, ...] = ()) -> Step:
         """All that is left of the plan."""
         forward, shift, block = self.plan(), self._shift, self.seq.model.routing_block
         own = Span.of(forward, self.inputs, max(self._cursor, self.final), shift, block, path[-1] if path else None)
-        spans = [own]
-        for index, branch in enumerate(forward.branches):
-            spans.append(Span.of(branch, self._branches[index], branch.start, shift, block, own))
-        return Step(self, spans, path)
+        spans, size = [own], len(own.rows)
+        for branch in forward.branches:
+            spans.append(Span.of(branch, self._branches[len(spans) - 1], branch.start, shift, block, own))
+            size += len(spans[-1].rows)
+        return Step(self, spans, size, path)
 
     def first_part(self, budget: int) -> Step | None:
         """The longest start of the plan within the budget that no later row is needed for, or else the shortest."""
@@ -106,7 +98,8 @@ class Decoding:
                 end = cut
         if end is None or not (rows := rows_from(forward, first, end)):
             return None
-        return Step(self, [Span(forward, self.inputs, rows, range(first - again, end) if again else rows)])
+        span = Span(forward, self.inputs, rows, range(first - again, end) if again else rows)
+        return Step(self, [span], len(span.rows))
 
     def seed(self) -> int:
         """Of the next step's draws. It is taken from the request's generator once, whatever happens to the plan."""
@@ -157,6 +150,10 @@ class Decoding:
             self.inputs, self.computed = self._branches[kept], max(self.computed, forward.branches[kept].end)
         return int(settled), kept
 
+    def lose_kv(self) -> None:
+        self.computed = self.final = 0
+        self._outline = None
+
     def preempt(self) -> None:
         self.forward = None
         self.strategy.preempt(self.seq, self.state)
@@ -171,6 +168,23 @@ class Decoding:
         except (pickle.PicklingError, AttributeError):  # its class was made inside a function
             other.state = copy.deepcopy(self.state)
         return other
+
+    def _take_in(self, forward: Forward) -> None:
+        """Check a plan, and feed it and its branches their inputs."""
+        own, *others = checked_plan(forward, self.seq, self._job, self.computed, self.final, self._shift)
+        if self._slots.merged and not all(each.adapter for each in (forward, *forward.branches)):
+            raise StrategyError(
+                f"It needs forwards without the adapter, but that is merged into the weights: {self._slots.merged}."
+            )
+        self._cursor = max(forward.start, self.final)  # what is final stays as it was computed
+        self.inputs.feed(forward, *own, self._cursor, self._slots)
+        self._branches = []
+        for index, its in enumerate(others):
+            self._branches.append(inputs := self.inputs.copy())
+            inputs.feed(branch := forward.branches[index], *its, branch.start, self._slots)
+        if self.seq.model.offers is not None:
+            for each, inputs in zip((forward, *forward.branches), (self.inputs, *self._branches), strict=True):
+                check_module_can_run(each, inputs.see, self.seq.model)
 
     def _temperature(self, forward: Forward) -> float:
         return self.seq.params.temperature if forward.wants.temperature is None else forward.wants.temperature

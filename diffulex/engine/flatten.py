@@ -23,7 +23,8 @@ def flatten(spans: dict[Span, "array[int]"], page_size: int, scratch_page: int, 
         if isinstance(rows, range):
             ids += inputs.ids[rows.start : rows.stop]
             see += inputs.see[rows.start : rows.stop]
-            unstored += range(first, len(ids) - len(span.stored))
+            if span.stored is not rows:
+                unstored += range(first, len(ids) - len(span.stored))
             predicted += span.predict
             offset = first - rows.start - span.shift
         else:

@@ -178,6 +178,8 @@ class Scheduler:
     def _take_pages(self, request: Request, steps: list[Step]) -> None:
         for pages, count in zip((request.pages, request.lent), self._needs(request, steps), strict=True):
             pages.extend(self.pool.take() for _ in range(count))
+        if not request.lent:
+            return
         slots = slots_of(np.array(request.lent, np.int64), self._options.page_size)
         for span in (span for step in steps for span in step.spans if span.parent is not None):
             span.slots, slots = slots[: len(span.stored)], slots[len(span.stored) :]
@@ -197,4 +199,5 @@ class Scheduler:
         self._take_back(request)
         self.pool.release(request.pages)
         del request.pages[:]
-        request.decoding.computed = request.decoding.final = request.published = 0
+        request.published = 0
+        request.decoding.lose_kv()

@@ -94,13 +94,15 @@ class Span:
         cls, forward: Forward, inputs: Inputs, first: int, shift: int, block: int, parent: "Span | None" = None
     ) -> "Span":
         """All that is left of the forward, if the positions below `first` are not to be stored."""
-        stored, predict, shift = rows_from(forward, first), forward.predict, shift_of(forward, shift)
+        predict, shift = forward.predict, shift_of(forward, shift)
+        stored = rows = rows_from(forward, first)
         if forward.rows is None:
-            lowest = max(0, min(predict) - shift) if predict else forward.end - 1
-            rows: Sequence[int] = range(min(first, lowest) // block * block, forward.end)
+            lowest = min(predict) - shift if predict else forward.end - 1
+            if lowest < first or block > 1:
+                rows = range(max(0, min(first, lowest)) // block * block, forward.end)
         else:
             rows = sorted({*stored, *(max(0, position - shift) for position in predict)}) or forward.rows[-1:]
-        return cls(forward, inputs, stored, rows, predict, parent, shift)
+        return cls(forward, inputs, stored, rows, predict, parent, shift, _NO_SLOTS)
 
     def covers(self, other: "Span") -> bool:
         """Whether it overwrites all that the other stored."""
