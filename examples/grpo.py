@@ -15,12 +15,12 @@ from transformers import Qwen3Config, Qwen3ForCausalLM, set_seed
 from diffulex import Diffulex, Output, SamplingParams
 from diffulex.bench.demo.problems import Problem, generate_problems
 
-BLOCK, GROUP, PROMPTS, BATCH = 16, 8, 16, 16
+BLOCK, GROUP, PROMPTS, BATCH = 16, 8, 32, 16
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--seed", type=int, default=0)
-parser.add_argument("--rounds", type=int, default=20)
-parser.add_argument("--problems", type=int, default=600, help="Held-out problems to score. The first 200 are bundled.")
+parser.add_argument("--rounds", type=int, default=80)
+parser.add_argument("--problems", type=int, default=1000, help="Held-out problems to score. The first 200 are bundled.")
 args = parser.parse_args()
 set_seed(args.seed)
 
@@ -29,7 +29,7 @@ folder, mask = llm.config.model.location.folder, llm.config.model.mask_token_id
 # SDAR computes what Qwen3 does, under another attention mask.
 base = Qwen3ForCausalLM.from_pretrained(folder, config=Qwen3Config.from_json_file(folder / "config.json"))
 policy = get_peft_model(base, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
-optimizer = torch.optim.AdamW(policy.parameters(), lr=3e-4)
+optimizer = torch.optim.AdamW(policy.parameters(), lr=5e-4)
 schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.2, args.rounds)
 llm.load_adapter("policy", policy)
 

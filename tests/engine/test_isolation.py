@@ -44,6 +44,16 @@ def plans(**changes):
     return {"plan": plan}
 
 
+def plans_on_a_repeat(**changes):
+    """The third step of a block has the second's span, which has been checked."""
+
+    def plan(self, seq, state):
+        forward = BlockDiffusion.plan(self, seq, state)
+        return dataclasses.replace(forward, **changes) if state.blocks[-1].steps == 2 else forward
+
+    return {"plan": plan}
+
+
 def raises(*_):
     raise KeyError("boom")
 
@@ -84,6 +94,10 @@ FAULTS = {
     "short see": (plans(see=[16]), "1 entries"),
     "bad ids": (plans(tokens=[320] * 16), "`tokens` runs"),
     "predicts outside": (plans(predict=[16]), "`predict` runs"),
+    "predicts outside on a repeat": (plans_on_a_repeat(predict=[16]), "`predict` runs"),
+    "top k on a repeat": (plans_on_a_repeat(wants=Wants(top_k=999)), "top 999"),
+    "bad ids on a repeat": (plans_on_a_repeat(tokens=[320] * 4), "`tokens` runs"),
+    "a float for the end on a repeat": (plans_on_a_repeat(end=16.0), "`end` must be a whole number"),
     "predicts a fraction": (plans(predict=[12, 13.0, 14]), "other than whole numbers"),
     "predicts an array": (plans(predict=np.arange(12, 16)), "a range, not ndarray"),
     "scores an array": (plans(wants=Wants(logprob_of=np.arange(4))), "a range, not ndarray"),
