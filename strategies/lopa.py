@@ -59,7 +59,7 @@ class LoPA(Strategy[Rounds]):
         size, end, full = self.block_size, state.end, self.attention == "full"
         masks = [position for position in seq.masked(state.finished, end) if position not in ahead]
         has_slot = end - max(state.cached, seq.prompt_len) < self.buffer_size * size
-        is_due = not masks or (has_slot and self.filled(masks, end) >= self.add_block_threshold)
+        is_due = not masks or (has_slot and self._filled(masks, end) >= self.add_block_threshold)
         if is_due and end < seq.limit and not seq.has_eos() and seq.stop_ids.isdisjoint(ahead.values()):
             masks, end = [*masks, *range(end, end + size)], end + size
         start = state.finished if ahead and not full else state.cached * (full or not state.lost)
@@ -69,15 +69,15 @@ class LoPA(Strategy[Rounds]):
         wants = wants_for(self.score, distribution="filtered", top_p_first=True, filter_greedy=True)
         return Forward(start, end, see, masks, final, tokens, wants=wants)
 
-    def filled(self, masks: list[int], end: int) -> float:  # the share of the block that ends here
+    def _filled(self, masks: list[int], end: int) -> float:  # the share of the block that ends here
         return (self.block_size - sum(end - self.block_size <= position < end for position in masks)) / self.block_size
 
-    def scores(self, prediction: Prediction) -> dict[int, float]:  # by position, and the higher the better
+    def _scores(self, prediction: Prediction) -> dict[int, float]:  # by position, and the higher the better
         return {at: -each if self.score == "entropy" else each for at, each in vars(prediction)[self.score].items()}
 
     def rating(self, prediction: Prediction, own: float) -> float:
         """Of a branch whose lookahead had the score `own`."""
-        scores = sorted(self.scores(prediction).values()) or [1.0]
+        scores = sorted(self._scores(prediction).values()) or [1.0]
         worst = scores[: max(1, int(len(scores) * self.branch_fraction))]
         return self.branch_alpha * own + (1 - self.branch_alpha) * fmean(worst)
 
@@ -106,10 +106,10 @@ class LoPA(Strategy[Rounds]):
         for start in range(state.finished, state.end, self.block_size):
             masked = seq.masked(start, start + self.block_size)
             confident = seq.accept(prediction, above(prediction, masked, self.accept_threshold))
-            if not confident and self.filled(before, start) >= self.semi_complete_threshold:
+            if not confident and self._filled(before, start) >= self.semi_complete_threshold:
                 seq.accept(prediction, best(prediction, masked, 1, self.score), forced=True)
         state.finished = seq.first_masked - (seq.first_masked - seq.prompt_len) % self.block_size
-        ahead, scores = best(prediction, seq.masked(0, state.end), self.branches, self.score), self.scores(prediction)
+        ahead, scores = best(prediction, seq.masked(0, state.end), self.branches, self.score), self._scores(prediction)
         state.lookaheads = [(position, prediction.token[position], scores[position]) for position in ahead]
         state.drawn = {position: prediction.drawn[position] for position in ahead if prediction.drawn}
 

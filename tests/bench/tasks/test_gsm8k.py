@@ -49,8 +49,9 @@ def test_each_task_has_its_prompt_and_reads_both_schemas(tmp_path, name, expecte
 
 
 def test_a_copy_of_a_task_file_with_the_released_import_path_still_loads(tmp_path):
-    text = Path(diffulex_bench.TASKS, "gsm8k_boxed.yaml").read_text().replace("task: gsm8k_boxed", "task: mine")
-    (tmp_path / "mine.yaml").write_text(text.replace("diffulex.bench.tasks.gsm8k", "diffulex.compat.gsm8k"))
+    text = (Path(__file__).parents[2] / "release" / "0.1.0" / "gsm8k_boxed.yaml").read_text()
+    assert "!function diffulex.compat.gsm8k.judge" in text
+    (tmp_path / "mine.yaml").write_text(text.replace("task: gsm8k_boxed", "task: mine"))
     (data := tmp_path / "test.jsonl").write_text(json.dumps({"question": "Q?", "answer": "#### 7"}))
     options = EvalOptions(dataset_name="mine", include_path=str(tmp_path), dataset_data_files=str(data))
     (document,) = load_documents(options, str)
