@@ -27,7 +27,8 @@ from .search import CONFIGS, GROUPS, SECTIONS, files_of, origins_in
 from .settings import fault
 
 _PRIMARY = "_diffulex_primary"
-_UNLISTED = re.compile(r"Could not override '(.+)'\. No match in the defaults list")
+# Hydra's error has no field for the group. The second wording is 1.4's, for an override inside a file.
+_UNLISTED = re.compile(r"(?:Could not override|No earlier Group Default for) '(.+)'(?:\. No match in| exists to)")
 _IN_FILE = re.compile(r"In '?([^':]+)'?: (.*)", re.DOTALL)
 
 Composed = tuple[DictConfig, dict[str, str]]
