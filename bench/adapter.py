@@ -20,6 +20,8 @@ class DiffulexLM(LM):
 
     def __init__(self, llm: Diffulex, **options: Any) -> None:
         super().__init__()
+        if isinstance(llm, str):
+            raise UsageError(f"DiffulexLM takes an engine, as in DiffulexLM(Diffulex({llm!r})).")
         self.llm = llm
         """The engine that answers."""
         self.translator = Translator(llm.config, llm.tokenizer, EvalOptions(**options))

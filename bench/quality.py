@@ -15,9 +15,11 @@ from torch import Tensor
 from diffulex.config import resolve_config
 from diffulex.engine.runner import Runner
 from diffulex.engine_options import EngineOptions
+from diffulex.errors import UsageError
 from diffulex.kernels import Batch, Format
 from diffulex.kernels.linear import multiplied
 from diffulex.loading import inspect_model, load_tokenizer
+from diffulex.loading.files import read_text
 
 OPTIONS: list[dict[str, Any]] = [
     {"dtype": "bfloat16"},
@@ -82,7 +84,7 @@ def main(arguments: list[str] | None = None) -> None:
         return Runner(resolve_config(args.model, {"dtype": "float32", **options}))
 
     tokenizer = load_tokenizer(inspect_model(args.model, EngineOptions()))
-    problems = map(json.loads, args.problems.read_text(encoding="utf-8").splitlines()[: args.limit])
+    problems = map(json.loads, read_text(args.problems).splitlines()[: args.limit])
     texts = [torch.tensor(tokenizer.encode(f"Question: {p['question']}\nAnswer: {p['answer']}")) for p in problems]
     exact = list(predictions(runner(), texts))
     print(f"{sum(map(len, texts))} tokens\n\n| Format | Mean KL | Equal top tokens |\n|---|---|---|")
@@ -98,4 +100,7 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except UsageError as error:
+        raise SystemExit(f"error: {error}") from None

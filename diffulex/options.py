@@ -13,7 +13,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
-from diffulex.errors import UsageError
+from diffulex.errors import UsageError, warn
 
 T = TypeVar("T")
 
@@ -154,6 +154,8 @@ def _members(hint: Any) -> tuple[Any, ...]:
 def _convert(value: Any, kind: type) -> Any:
     if kind is str and isinstance(value, str | os.PathLike):
         return os.fspath(value)
+    if kind is str and type(value).__module__ == "torch" and type(value).__name__ in ("dtype", "device"):
+        return str(value).removeprefix("torch.")
     if kind is bool and isinstance(value, bool):
         return value
     if kind is bool and isinstance(value, str) and value.strip().lower() in _BOOLEANS:
@@ -170,6 +172,8 @@ def _convert(value: Any, kind: type) -> Any:
 
 @functools.lru_cache(maxsize=256)
 def _declared(cls: Any) -> dict[str, Option]:
+    if strays := [name for name in dir(cls) if isinstance(getattr(cls, name, None), dataclasses.Field)]:
+        warn(f"{cls.__name__} needs @dataclass(frozen=True), or else {', '.join(strays)} is no option.")
     hints = typing.get_type_hints(cls)
     declared = {}
     for field in dataclasses.fields(cls):

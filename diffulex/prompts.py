@@ -2,7 +2,7 @@
 
 import itertools
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from diffulex.errors import UsageError
@@ -19,7 +19,9 @@ def encode_prompt(tokenizer: Any, prompt: Prompt, vocab_size: int) -> list[int]:
     elif isinstance(prompt, Sequence) and not isinstance(prompt, bytes):
         ids = list(prompt)
     else:
-        raise UsageError(f"A prompt must be a string or a list of token ids, not {type(prompt).__name__}.")
+        hint = " Messages go to `chat`." * isinstance(prompt, Mapping)
+        hint += " A prompt with holes is a list of its own, as in [['a', None, 'b']]." * (prompt is None)
+        raise UsageError(f"A prompt must be a string or a list of token ids, not {type(prompt).__name__}.{hint}")
     if not ids:
         raise UsageError("The prompt is empty.")
     for token in ids:

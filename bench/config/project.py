@@ -241,4 +241,6 @@ def _below(config_path: str, layers: Sequence[ResultDefault]) -> Iterator[Result
 def _unknown_option(group: str, name: object, options: Sequence[str]) -> UsageError:
     if group == "hydra/launcher" and str(name).startswith("submitit") and "submitit_slurm" not in options:
         return UsageError(f'The launcher {name} needs `pip install ".[slurm]"`.')
+    if group == "strategy" and ".py:" in str(name):
+        return UsageError(f"A strategy in a file is given as engine.decoding_strategy={name}.")
     return unknown(group, name, options)

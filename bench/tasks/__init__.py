@@ -104,6 +104,8 @@ def _load(name: str, options: EvalOptions) -> tuple[dict[str, _Loaded], dict[str
         if index[base].kind is Kind.TASK:
             definition = load_yaml(index[base].yaml_path) | {**changes, "task": name}
             definition = {key: definition[key] for key in definition if key not in ("tag", "group", "task_list")}
+            if not (data or definition.keys() & {"dataset_path", "custom_dataset", "class"}):
+                raise UsageError(f"The task {name} has no dataset_path, so give its data as eval.dataset_data_files.")
             local = with_local_data(definition, data, columns) if data else LocalData(definition, {})
             return {name: _Loaded(_built(local), local.tables)}, {}
         parts = _redirect(index, below, data, columns) if data else {}

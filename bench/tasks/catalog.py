@@ -38,6 +38,7 @@ def manager_for(name: str, include_path: str | None, also: Iterable[str] = ()) -
     names = [*known, *TaskManager(include_path=own, include_defaults=False).all_tasks, *also]
     close = nearest(name, names)
     hint = f"Did you mean {close!r}?" if close else "`lm-eval ls tasks` lists them."
+    hint += "" if include_path else " For a task of your own, give its folder as eval.include_path."
     raise UsageError(f"Unknown task {name!r}. {hint}")
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from diffulex.chat import ChatTemplate
 from diffulex.cli import flags
 from diffulex.cli.live import cost, watch
-from diffulex.errors import UsageError
+from diffulex.errors import UsageError, warn
 from diffulex.options import options_of
 from diffulex.outputs import Output
 from diffulex.params import PYTHON_ONLY, SamplingParams
@@ -67,6 +67,8 @@ def main(argv: list[str]) -> int:
         raise UsageError(f"Cannot write {args.trace}: there is no folder {args.trace.parent}.")
     text = _read_prompt(args.prompt)
     parts = _split_gaps(text) if args.gaps else None
+    if not args.gaps and _GAP.search(text):
+        warn("The prompt's <gap> is plain text. To have it filled, pass --gaps.")
 
     from diffulex.api import Diffulex
 
@@ -116,6 +118,8 @@ def _split_gaps(text: str) -> list[str | int]:
         parts.append(int(part or 1) if index % 2 else part)
     if len(parts) == 1:
         raise UsageError("The prompt has no gap. Write <gap> for one token, or <gap:8> for eight.")
+    if any(str(part).endswith(" ") for part in parts[:-1]):
+        warn("A word's token usually holds the space before it, so write 'of<gap>' and not 'of <gap>'.")
     return parts
 
 

@@ -3,8 +3,10 @@
 import itertools
 import logging
 import operator
+import traceback
 from collections.abc import Collection
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from diffulex import registry
@@ -54,15 +56,28 @@ class Job:
         """The request's error, for an exception from its strategy."""
         logger.debug("The strategy's traceback:", exc_info=error)
         cause = str(error) if isinstance(error, StrategyError) else f"{type(error).__name__}: {error}"
-        return f"The strategy {self.strategy_name} is at fault. {cause}"
+        if isinstance(error, KeyError) and str(error).isdecimal():
+            cause += ". A prediction holds only the predicted positions, and only the parts that `wants` asks for."
+        return f"The strategy {self.strategy_name} is at fault{_place_of(error)}. {cause}"
+
+
+def _place_of(error: Exception) -> str:
+    """The last line of the user's own package. Its folder is left out, since a server's clients read this."""
+    own, place = None, ""
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package != "diffulex" and package == (own := own or package):
+            place = f", in {Path(frame.f_code.co_filename).name}, line {line}"
+    return place
 
 
 def require_infilling(strategy: Strategy[Any]) -> None:
     if not strategy.fills_holes:
-        able = [name for name in registry.strategy_names() if registry.find_strategy(name).fills_holes]
+        names = {registry.find_strategy(name): name for name in registry.strategy_names()}
+        own = names.get(type(strategy), type(strategy).__name__)
         raise UsageError(
-            f"The strategy {type(strategy).__name__} can't see what follows a gap, so it takes no suffix and no "
-            f"holes. These can, on a model with full attention: {', '.join(able)}."
+            f"The strategy {own} can't see what follows a gap, so it takes no suffix and no holes. These can, on a "
+            f"model with full attention: {', '.join(name for kind, name in names.items() if kind.fills_holes)}."
         )
 
 

@@ -88,7 +88,14 @@ def test_gaps_are_filled_only_when_asked_for(capsys):
     first, second = llm.tokenizer.decode(ids[:3]), llm.tokenizer.decode(ids[3:])
     assert capsys.readouterr().out == printable(f"Tom{first} has{second} hats <gaps>\n", INERT)
     assert main([*INFILL, text, "--raw", "--max-tokens", "4"]) == 0
-    assert capsys.readouterr().out == printable(llm.generate([text], SamplingParams(0, 4))[0].text + "\n", INERT)
+    out, err = capsys.readouterr()
+    assert out == printable(llm.generate([text], SamplingParams(0, 4))[0].text + "\n", INERT)
+    assert "pass --gaps" in err
+
+
+def test_a_space_before_a_gap_gets_a_warning(capsys):
+    assert main([*INFILL, "Tom has <gap> hats", "--gaps"]) == 0
+    assert "holds the space before it" in capsys.readouterr().err
 
 
 def test_a_suffix_leaves_a_short_gap_in_plain_text(capsys):

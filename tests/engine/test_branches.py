@@ -83,8 +83,8 @@ def test_a_suffix_and_gaps_in_text_are_holes(shared, model):
 @pytest.mark.parametrize(
     ("prompt", "settings", "message"),
     [
-        ([1, None], {"decoding_strategy": "d2f"}, "D2F can't see what follows a gap.* fast_dllm_v1, semi_ar, timestep"),
-        ("hi", {"decoding_strategy": "dpad", "suffix": "!"}, "DPad can't see what follows"),
+        ([1, None], {"decoding_strategy": "d2f"}, "d2f can't see what follows a gap.* fast_dllm_v1, semi_ar, timestep"),
+        ("hi", {"decoding_strategy": "dpad", "suffix": "!"}, "dpad can't see what follows"),
         ([1, None], {"suffix": "!"}, "takes no suffix"),
         ("hi", {"suffix": "!", "max_tokens": 10**12}, "too long: with its gaps"),
         ([None, 999], {}, "holds 999"),

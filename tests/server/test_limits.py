@@ -77,6 +77,7 @@ def tool_call(arguments):
         ({"prompt": "a", "decoding_options": {"score": nested(40)}}, "levels"),
         ({"prompt": "a", "decoding_options": {"block_size": 10**6}}, "block_size must be"),
         ({"prompt": "a", "decoding_options": {"acept_threshold": 1}}, "Did you mean 'accept_threshold'"),
+        ({"prompt": "a", "accept_threshold": 1}, "goes inside decoding_options"),
         ({"prompt": "a", "decoding_strategy": "fast_dllm_v2"}, "Valid choices"),
         ({"prompt": "ab " * (LIMIT // 4)}, "its first 32768 characters"),
         ({"prompt": [1] * 4096}, "too long"),
