@@ -77,3 +77,11 @@ def test_a_strategys_file_given_as_a_group(bench):
 def test_a_sweep_says_when_its_aup_mixes_methods(bench):
     bench("-m", "strategy=block,multi_bd", "eval.dataset_limit=1", "eval.max_tokens=4")
     assert "strategy is no number, so each AUP mixes different methods" in bench.out
+
+
+@pytest.mark.slow
+def test_tasks_share_no_curve_and_so_mix_nothing(bench):
+    for name in "ab":
+        bench.write(f"{name}.jsonl", '{"question": "Q?", "answer": "#### 7"}')
+    bench("-m", "eval.dataset_data_files=a.jsonl,b.jsonl", "eval.max_tokens=4")
+    assert bench.out.count("AUP") == 2 and "mixes" not in bench.out

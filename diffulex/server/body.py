@@ -97,9 +97,9 @@ class Body:
     def refuse_rest(self, neutral: Mapping[str, Iterable[Any]]) -> None:
         """`neutral` lists fields that are not supported, each with the values that ask for nothing."""
         for name in list(self.left):
-            if name in options_of(type(self._encoder.config.strategy())):
-                raise invalid(name, f"{name} is an option of the strategy, and goes inside decoding_options.")
             if name not in neutral:
+                if name in options_of(type(self._encoder.config.strategy())):
+                    raise invalid(name, f"{name} is an option of the strategy, and goes inside decoding_options.")
                 raise invalid(name, f"The field {name[:100]!r} is not supported. {advice(name[:100], self._known)}")
             value = self.take(name)
             # 0 equals False in Python, but not in JSON.

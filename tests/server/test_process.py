@@ -184,3 +184,13 @@ def test_other_mistakes_fail_at_start_up(capsys, tmp_path, monkeypatch):
         assert "Cannot listen" in refusal(capsys, *SDAR, "--port", taken.getsockname()[1])
     monkeypatch.setenv("DIFFULEX_API_KEY", "")
     assert "api_key is empty" in refusal(capsys, *SDAR)
+
+
+@pytest.mark.slow
+def test_a_neutral_field_passes_though_the_strategy_has_an_option_of_that_name(start, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import dataclasses\nfrom diffulex.strategies.block import BlockDiffusion\n"
+        "@dataclasses.dataclass(frozen=True)\nclass Mine(BlockDiffusion):\n    repetition_penalty: float = 1.0\n"
+    )
+    server = start(*SDAR, "--decoding-strategy", f"{tmp_path}/mine.py:Mine").ready()
+    assert server.post("/v1/completions", prompt="a", max_tokens=1, repetition_penalty=1).status_code == 200
