@@ -5,6 +5,7 @@ python -m diffulex.bench.quality HuggingFaceTB/SmolLM2-135M-Instruct gsm8k/test.
 
 import argparse
 import json
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from diffulex.cli import run_command
 from diffulex.config import resolve_config
 from diffulex.engine.runner import Runner
 from diffulex.engine_options import EngineOptions
-from diffulex.errors import UsageError
 from diffulex.kernels import Batch, Format
 from diffulex.kernels.linear import multiplied
 from diffulex.loading import inspect_model, load_tokenizer
@@ -73,7 +74,7 @@ def rounded(runner: Runner, format: Format) -> Runner:
     return runner
 
 
-def main(arguments: list[str] | None = None) -> None:
+def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("problems", type=Path, help="JSON lines, each with a question and an answer")
@@ -97,10 +98,8 @@ def main(arguments: list[str] | None = None) -> None:
         report(", ".join(f'`{name}="{value}"`' for name, value in options.items()), runner(**options))
     for format in CHECKPOINTS:
         report(f"Layers in {format.kind}, a scale for each {format.group or 'row'}", rounded(runner(), format))
+    return 0
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except UsageError as error:
-        raise SystemExit(f"error: {error}") from None
+    sys.exit(run_command(main))

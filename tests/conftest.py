@@ -31,6 +31,14 @@ def browser():
         yield playwright.chromium.launch(executable_path=path)
 
 
+@pytest.fixture
+def bench(tmp_path, capsys, monkeypatch):
+    from support.bench import Bench
+
+    monkeypatch.chdir(tmp_path)
+    return Bench(tmp_path, capsys)
+
+
 @pytest.fixture(autouse=True)
 def no_handler_outlives_its_stream():
     """Some libraries give the root logger a handler, which would go on writing to one test's closed stderr."""

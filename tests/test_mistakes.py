@@ -10,18 +10,11 @@ from diffulex import Diffulex, DiffulexWarning, SamplingParams, UsageError, opti
 from diffulex.bench.adapter import DiffulexLM
 from diffulex.strategies.block import BlockDiffusion
 from support import checkpoint, load
-from support.bench import Bench
 
 
 @pytest.fixture(scope="module")
 def llm():
     return load("sdar")
-
-
-@pytest.fixture
-def bench(tmp_path, capsys, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    return Bench(tmp_path, capsys)
 
 
 def test_a_strategys_exception_names_its_line_and_what_a_prediction_holds(llm):

@@ -16,6 +16,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from diffulex import registry
 from diffulex.errors import UsageError, unknown, warn
 
 from ..store import FORMAT
@@ -241,6 +242,6 @@ def _below(config_path: str, layers: Sequence[ResultDefault]) -> Iterator[Result
 def _unknown_option(group: str, name: object, options: Sequence[str]) -> UsageError:
     if group == "hydra/launcher" and str(name).startswith("submitit") and "submitit_slurm" not in options:
         return UsageError(f'The launcher {name} needs `pip install ".[slurm]"`.')
-    if group == "strategy" and ".py:" in str(name):
+    if group == "strategy" and registry.names_a_file(str(name)):
         return UsageError(f"A strategy in a file is given as engine.decoding_strategy={name}.")
     return unknown(group, name, options)

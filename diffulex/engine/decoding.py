@@ -81,8 +81,8 @@ class Decoding:
         forward, shift, block = self.plan(), self._shift, self.seq.model.routing_block
         own = Span.of(forward, self.inputs, max(self._cursor, self.final), shift, block, path[-1] if path else None)
         spans, size = [own], len(own.rows)
-        for branch in forward.branches:
-            spans.append(Span.of(branch, self._branches[len(spans) - 1], branch.start, shift, block, own))
+        for index, branch in enumerate(forward.branches):
+            spans.append(Span.of(branch, self._branches[index], branch.start, shift, block, own))
             size += len(spans[-1].rows)
         return Step(self, spans, size, path)
 

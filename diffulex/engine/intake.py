@@ -66,7 +66,9 @@ def _place_of(error: Exception) -> str:
     own, place = None, ""
     for frame, line in traceback.walk_tb(error.__traceback__):
         package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package != "diffulex" and package == (own := own or package):
+        if own is None and package != "diffulex":
+            own = package
+        if package == own:
             place = f", in {Path(frame.f_code.co_filename).name}, line {line}"
     return place
 

@@ -102,7 +102,7 @@ class Span:
                 rows = range(max(0, min(first, lowest)) // block * block, forward.end)
         else:
             rows = sorted({*stored, *(max(0, position - shift) for position in predict)}) or forward.rows[-1:]
-        return cls(forward, inputs, stored, rows, predict, parent, shift, _NO_SLOTS)
+        return cls(forward, inputs, stored, rows, predict, parent, shift)
 
     def covers(self, other: "Span") -> bool:
         """Whether it overwrites all that the other stored."""

@@ -10,7 +10,7 @@ import diffulex_bench
 from diffulex.bench.config.settings import EvalOptions
 from diffulex.bench.tasks import gsm8k, load_documents
 from diffulex.compat.configs import TASK_SETTINGS, TASKS
-from support import OUTSIDE_DATA
+from support import OUTSIDE_DATA, ROOT
 
 BOX = "Please reason step by step, and put your final answer within \\boxed{}."
 CHATML = (f"<|im_start|>user\nQ?\n{BOX}<|im_end|>\n<|im_start|>assistant\n", ["<|im_end|>", "</s>"], "last_box")
@@ -49,7 +49,7 @@ def test_each_task_has_its_prompt_and_reads_both_schemas(tmp_path, name, expecte
 
 
 def test_a_copy_of_a_task_file_with_the_released_import_path_still_loads(tmp_path):
-    text = (Path(__file__).parents[2] / "release" / "0.1.0" / "gsm8k_boxed.yaml").read_text()
+    text = (ROOT / "tests/release/0.1.0/gsm8k_boxed.yaml").read_text()
     assert "!function diffulex.compat.gsm8k.judge" in text
     (tmp_path / "mine.yaml").write_text(text.replace("task: gsm8k_boxed", "task: mine"))
     (data := tmp_path / "test.jsonl").write_text(json.dumps({"question": "Q?", "answer": "#### 7"}))
