@@ -15,11 +15,24 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 from diffulex import Diffulex, SamplingParams, UsageError
 from diffulex.strategies.block import BlockDiffusion
 from diffulex.strategies.wedlm import _filter_untempered
-from support import MASK, assert_golden, case_params, decode_file, load, load_for, models, preempt, run_golden, script
+from support import (
+    DECODE_FILES,
+    MASK,
+    assert_golden,
+    case_params,
+    decode_file,
+    load,
+    load_for,
+    models,
+    preempt,
+    run_golden,
+    script,
+)
 from support.models import CHECKPOINTS, copy_of, edit_json, edit_tensors
 
 pytestmark = pytest.mark.filterwarnings("error::diffulex.errors.DiffulexWarning")
 FILES = ["indel.llada22", "wedlm.wedlm", "seeded_block.nemotron-diffusion", "self_speculation.nemotron-diffusion"]
+FAMILIES = ["a2d-llama", "a2d-qwen2", "llada-moe", "llada22", "nemotron-diffusion", "wedlm", "wedlm-qwen2"]
 DELETE, SPLIT = 314, 315
 
 
@@ -58,6 +71,16 @@ def test_preempted_at_every_step_and_on_a_warm_cache_with_odd_pages(name):
     block = llm.config.model.routing_block  # a prompt that is shorter has no final K/V
     for case, output in zip(cases, run_golden(llm, cases), strict=True):
         assert bool(output.cached_tokens) == (len(case["prompt_ids"]) >= block)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in DECODE_FILES if name.split(".")[1] in FAMILIES])
+def test_on_two_ranks_preempted_and_then_on_a_warm_cache(name):
+    file = decode_file(name)
+    with load_for(file, tensor_parallel_size=2, page_size=3) as llm:
+        run_preempted(llm, file["cases"][-2:])
+        run_golden(llm, file["cases"])
+        assert llm.stats().pages_in_use == 0
 
 
 @pytest.mark.parametrize("name", ["llada-moe", "llada22", "nemotron-diffusion", "wedlm-qwen2", "a2d-qwen2"])
