@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffulex.cli import run_command
 from diffulex.config import resolve_config
 from diffulex.engine.runner import Runner
 from diffulex.engine_options import EngineOptions
@@ -21,6 +20,7 @@ from diffulex.kernels import Batch, Format
 from diffulex.kernels.linear import multiplied
 from diffulex.loading import inspect_model, load_tokenizer
 from diffulex.loading.files import read_text
+from diffulex.mishaps import run_command
 
 OPTIONS: list[dict[str, Any]] = [
     {"dtype": "bfloat16"},

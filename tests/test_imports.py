@@ -40,7 +40,6 @@ ENTRY_POINTS = {
     "server.launch",
     "bench.load",
     "compat.diffulex_bench.main",
-    "compat.diffulex_bench.lm_eval_model",
 }
 """The few lines behind `python -m`, which call the command line."""
 NEED_COMPAT = {

@@ -2,7 +2,8 @@
 
 import sys
 
-from diffulex.cli import run_command, serve
+from diffulex.cli import serve
+from diffulex.mishaps import run_command
 
 
 def main() -> int:
