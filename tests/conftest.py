@@ -47,3 +47,18 @@ def no_handler_outlives_its_stream():
     for handler in set(logging.root.handlers) - set(before):
         if type(handler) is logging.StreamHandler:
             logging.root.removeHandler(handler)
+
+
+@pytest.fixture(autouse=True)
+def the_loggers_are_left_as_found():
+    """Else a later test would fail, and only when it happens to run in the same process."""
+
+    def settings():
+        return [
+            (each.level, each.propagate, each.filters[:], each.handlers[:])
+            for each in map(logging.getLogger, ("diffulex", "uvicorn"))
+        ]
+
+    before = settings()
+    yield
+    assert settings() == before

@@ -19,6 +19,7 @@ CONTRACT = "errors options engine_options params facts strategy sequence outputs
 LAYERS = [
     CONTRACT,
     "terminal own_modules turns prompts chat_audit devices profiler configs",
+    "logs",
     "mishaps strategy_files chat",
     "registry",
     "kernels samplers",

@@ -1,7 +1,6 @@
 """One run: answer what its folder still lacks, then sum it up."""
 
 import dataclasses
-import logging
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -11,6 +10,7 @@ from pathlib import Path
 from tqdm.auto import tqdm
 
 from diffulex import Diffulex, UsageError, trace
+from diffulex.logs import failures_unlogged
 from diffulex.profiler import Profiler
 
 from .. import store
@@ -69,7 +69,7 @@ def _tidy(plan: RunPlan, folder: Path, samples: dict[int, Record]) -> None:
 
 def _answer(plan: RunPlan, folder: Path, lm: DiffulexLM, samples: dict[int, Record]) -> None:
     progress = tqdm(total=len(plan.documents), initial=len(samples), unit="doc", leave=False, **_progress_style())
-    with progress, _failures_unlogged():
+    with progress, failures_unlogged():
         # Apart, so that the time of log-likelihoods doesn't count against tokens per second.
         for generates in (True, False):
             todo = [i for i, each in enumerate(plan.queries) if i not in samples and each[0].generates == generates]
@@ -124,17 +124,6 @@ def _profiled(plan: RunPlan) -> Iterator[Callable[[], None]]:
 
 def _progress_style() -> dict[str, float]:
     return {"mininterval": 0.1} if sys.stderr.isatty() else {"mininterval": 30, "delay": 30}  # a log file stays short
-
-
-@contextmanager
-def _failures_unlogged() -> Iterator[None]:
-    """The engine logs each failed request. A run counts them, and reports once."""
-    logger, handler = logging.getLogger("diffulex"), logging.NullHandler()
-    logger.addHandler(handler)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
 
 
 def _summarise(plan: RunPlan, samples: list[Record], record: Record) -> Record:

@@ -1,13 +1,13 @@
 """`diffulex check`"""
 
 import argparse
-import logging
 import sys
 from types import FunctionType
 
 from diffulex import registry
 from diffulex.cli import flags
 from diffulex.errors import UsageError
+from diffulex.logs import failures_unlogged
 from diffulex.options import options_of
 from diffulex.terminal import printable
 
@@ -28,9 +28,9 @@ def main(argv: list[str]) -> int:
 
     from diffulex.check import CheckFailed, check_strategy
 
-    logging.getLogger("diffulex").addHandler(logging.NullHandler())  # the failure is reported below, in context
     try:
-        passed = check_strategy(args.strategy, **flags.given(args, "option."))
+        with failures_unlogged():
+            passed = check_strategy(args.strategy, **flags.given(args, "option."))
     except CheckFailed as failure:
         print(printable(f"{args.strategy} FAILED. {failure}"), file=sys.stderr)
         return 1

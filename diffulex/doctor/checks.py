@@ -26,6 +26,7 @@ from diffulex.engine.fit import gib
 from diffulex.engine.runner import Runner
 from diffulex.kernels import AttentionShape, Format, select_ops
 from diffulex.kernels.selfcheck import Comparison, random_batch
+from diffulex.logs import borrowed_logger
 from diffulex.params import SamplingParams
 
 Check = Callable[[str], str | None]
@@ -191,9 +192,10 @@ def _step_time(device: str) -> str:
 
 @contextlib.contextmanager
 def _started(model: str | Path, **options: Any) -> Iterator[Diffulex]:
-    logging.getLogger("diffulex").setLevel(logging.ERROR)
-    with Diffulex(model, **options) as llm:
-        yield llm
+    with borrowed_logger() as logger:
+        logger.setLevel(logging.ERROR)
+        with Diffulex(model, **options) as llm:
+            yield llm
 
 
 def _runner(llm: Diffulex) -> Runner:

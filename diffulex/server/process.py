@@ -8,13 +8,15 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from types import FrameType
 
 import uvicorn
 
 from diffulex.api import Diffulex
 from diffulex.errors import UsageError, warn
+from diffulex.logs import borrowed_logger
 from diffulex.profiler import Profiler
 from diffulex.server.app import create_app
 from diffulex.server.errors import HttpError
@@ -37,12 +39,13 @@ def serve(
     defaults: RequestDefaults | None = None,
 ) -> int:
     """Serve until a signal (exit status 0) or until the engine fails (1). The port opens before the model loads."""
-    _configure_logging(options.log_level)
-    with _listen(options) as listener:
-        server = asyncio.run(_serve(lambda: Service(load, options, profiler, defaults or RequestDefaults()), listener))
-    service = server.service
-    service.worker.stop()
-    service.worker.join(max(_ENGINE_EXIT, server.deadline - time.monotonic()) if service.capacity else _ENGINE_EXIT)
+    with _logging_at(options.log_level):
+        with _listen(options) as listener:
+            service_of = partial(Service, load, options, profiler, defaults or RequestDefaults())
+            server = asyncio.run(_serve(service_of, listener))
+        service = server.service
+        service.worker.stop()
+        service.worker.join(max(_ENGINE_EXIT, server.deadline - time.monotonic()) if service.capacity else _ENGINE_EXIT)
     if isinstance(service.error, UsageError) and not service.capacity:
         raise service.error
     status = int(service.error is not None)
@@ -131,10 +134,12 @@ def _listen(options: ServerOptions) -> socket.socket:
     return listener
 
 
-def _configure_logging(level: str) -> None:
+@contextlib.contextmanager
+def _logging_at(level: str) -> Iterator[None]:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    for name in ("diffulex", "uvicorn"):
-        each = logging.getLogger(name)
-        each.handlers, each.propagate = [handler], False
-        each.setLevel(uvicorn.config.LOG_LEVELS[level])
+    with borrowed_logger() as ours, borrowed_logger("uvicorn") as uvicorns:
+        for each in (ours, uvicorns):
+            each.handlers, each.propagate = [handler], False
+            each.setLevel(uvicorn.config.LOG_LEVELS[level])
+        yield

@@ -12,8 +12,7 @@ def test_an_unknown_check_is_refused(capsys):
     assert "the bundled model's answers" in capsys.readouterr().err
 
 
-def test_a_dtype_beyond_its_tolerance_fails(monkeypatch):
-    monkeypatch.setattr(checks.logging.Logger, "setLevel", lambda *_: None)
+def test_a_dtype_beyond_its_tolerance_fails():
     verdict, detail = _outcome(partial(checks._close_to_float32, 1e-6, dtype="bfloat16"), "cpu")
     assert verdict == "FAILED" and "The logits differ by" in detail
 
