@@ -5,6 +5,8 @@ import shutil
 import pytest
 import torch
 
+from diffulex.logs import borrowed_logger
+
 # The models are tiny, and the suite runs in several processes.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -41,9 +43,10 @@ def bench(tmp_path, capsys, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def no_handler_outlives_its_stream():
-    """Some libraries give the root logger a handler, which would go on writing to one test's closed stderr."""
+    """Some libraries give a logger a handler, which would go on writing to one test's closed stderr."""
     before = list(logging.root.handlers)
-    yield
+    with borrowed_logger("lm_eval"):
+        yield
     for handler in set(logging.root.handlers) - set(before):
         if type(handler) is logging.StreamHandler:
             logging.root.removeHandler(handler)
