@@ -4,8 +4,6 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from diffulex.terminal import printable
-
 
 @contextmanager
 def borrowed_logger(name: str = "diffulex") -> Iterator[logging.Logger]:
@@ -25,8 +23,3 @@ def failures_unlogged() -> Iterator[None]:
     with borrowed_logger() as logger:
         logger.addHandler(logging.NullHandler())
         yield
-
-
-def made_printable(record: logging.LogRecord) -> bool:
-    record.msg, record.args = printable(record.getMessage()), ()
-    return True

@@ -1,13 +1,14 @@
 """Short messages for the failures that aren't bugs, where a traceback tells the user nothing."""
 
 import errno
+import logging
 import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 from diffulex.errors import DiffulexWarning, UsageError, WorkerError
-from diffulex.logs import borrowed_logger, made_printable
+from diffulex.logs import borrowed_logger
 from diffulex.terminal import printable
 
 _OF_STORAGE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM, errno.EIO, errno.ESTALE)
@@ -26,7 +27,7 @@ def cause_of(error: BaseException) -> str | None:
 def run_command(command: Callable[[], int]) -> int:
     """Run a command so that a mistake (exit status 2), a mishap (1) and a warning are each a short message."""
     with borrowed_logger() as logger, warnings.catch_warnings():
-        logger.addFilter(made_printable)
+        logger.addFilter(_made_printable)
         show_other = warnings.showwarning
 
         def show(message: Warning | str, category: type[Warning], *rest: Any, **named: Any) -> None:
@@ -48,3 +49,8 @@ def run_command(command: Callable[[], int]) -> int:
                 raise
             print(f"error: {cause}", file=sys.stderr)
             return 1
+
+
+def _made_printable(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), ()
+    return True

@@ -18,8 +18,7 @@ SIDE_FOLDERS = ("strategies", "samplers", "configs", "bench")
 CONTRACT = "errors options engine_options params facts strategy sequence outputs sampling"
 LAYERS = [
     CONTRACT,
-    "terminal own_modules turns prompts chat_audit devices profiler configs",
-    "logs",
+    "terminal logs own_modules turns prompts chat_audit devices profiler configs",
     "mishaps strategy_files chat",
     "registry",
     "kernels samplers",

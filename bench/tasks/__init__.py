@@ -19,6 +19,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.task import ConfigurableTask
 
 from diffulex.errors import UsageError, warn
+from diffulex.logs import borrowed_logger
 
 from ..config.settings import EvalOptions
 from .catalog import manager_for, members
@@ -190,10 +191,10 @@ def _is_news(record: logging.LogRecord) -> bool:
 @contextlib.contextmanager
 def _blamed_on(name: str, options: EvalOptions) -> Iterator[None]:
     """A task is someone else's templates, code and data set, and may raise anything."""
-    logger = logging.getLogger("lm_eval.api.task")
-    logger.addFilter(_is_news)
     try:
-        yield
+        with borrowed_logger("lm_eval.api.task") as logger:
+            logger.addFilter(_is_news)
+            yield
     except UsageError:
         raise
     except Exception as error:
@@ -205,5 +206,3 @@ def _blamed_on(name: str, options: EvalOptions) -> Iterator[None]:
             ) from error
         hint = "" if data else " Without the Hub, give its data as eval.dataset_data_files."
         raise UsageError(f"The task {name} can't be loaded. {cause.rstrip('.')}.{hint}") from error
-    finally:
-        logger.removeFilter(_is_news)
