@@ -9,7 +9,7 @@ from lm_eval.api.model import LM
 from tqdm.auto import tqdm
 
 from diffulex import Diffulex, UsageError
-from diffulex.outputs import Output
+from diffulex.contract.outputs import Output
 
 from .config.settings import EvalOptions
 from .tasks.queries import Query, Translator, describe

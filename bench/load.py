@@ -19,9 +19,9 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from diffulex.cli import flags
-from diffulex.errors import UsageError
-from diffulex.mishaps import run_command
-from diffulex.options import Checked, option, options_of
+from diffulex.console.mishaps import run_command
+from diffulex.contract.errors import UsageError
+from diffulex.contract.options import Checked, option, options_of
 
 FORMAT = 1
 

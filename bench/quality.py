@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 from diffulex.config import resolve_config
-from diffulex.engine.runner import Runner
-from diffulex.engine_options import EngineOptions
+from diffulex.console.mishaps import run_command
+from diffulex.contract.engine_options import EngineOptions
+from diffulex.engine.run.runner import Runner
 from diffulex.kernels import Batch, Format
 from diffulex.kernels.linear import multiplied
 from diffulex.loading import inspect_model, load_tokenizer
 from diffulex.loading.files import read_text
-from diffulex.mishaps import run_command
 
 OPTIONS: list[dict[str, Any]] = [
     {"dtype": "bfloat16"},
@@ -38,7 +38,7 @@ def hidden_states(runner: Runner, texts: list[Tensor]) -> Iterator[Tensor]:
     for ids in texts:
         positions = torch.arange(len(ids))
         runner.allocate(1, len(ids))
-        by_position = dict.fromkeys(("positions", "slots", "anchors", "rows"), positions)
+        by_position = dict.fromkeys(("positions", "slots", "anchors", "wanted"), positions)
         starts, table = torch.tensor([0, len(ids)]), torch.tensor([[0]])
         yield runner.forward(
             Batch(

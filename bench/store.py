@@ -14,7 +14,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from diffulex.errors import UsageError
+from diffulex.contract.errors import UsageError
 
 FORMAT = 1
 CONFIG, RUN, SAMPLES, TRACES, SUMMARY = "config.yaml", "run.json", "samples.jsonl", "traces.jsonl", "summary.json"

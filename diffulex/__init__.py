@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 # Run from a checkout, this folder hides an installed copy, and with it the four side folders.
 __path__ = extend_path(__path__, __name__)
 
-from diffulex.errors import DiffulexWarning, UsageError
-from diffulex.facts import Need
-from diffulex.options import option
-from diffulex.outputs import Output, Stats
-from diffulex.params import SamplingParams
-from diffulex.sequence import Sequence
-from diffulex.strategy import Drawn, Embeds, Forward, Hook, Prediction, Strategy, Wants
+from diffulex.contract.errors import DiffulexWarning, UsageError
+from diffulex.contract.facts import Need
+from diffulex.contract.options import option
+from diffulex.contract.outputs import Output, Stats
+from diffulex.contract.params import SamplingParams
+from diffulex.contract.sequence import Sequence
+from diffulex.contract.strategy import Drawn, Embeds, Forward, Hook, Prediction, Strategy, Wants
 
 if TYPE_CHECKING:
     from diffulex.api import Diffulex

@@ -11,18 +11,18 @@ from typing import Any, Self
 from torch import nn
 from tqdm.auto import tqdm
 
-from diffulex.chat import ChatOptions, ChatTemplate, Messages
 from diffulex.config import Config, resolve_config
-from diffulex.engine.changes import Change, Sleep, Unload, Update
+from diffulex.contract.errors import UsageError, warn
+from diffulex.contract.outputs import Output, Outputs, Stats
+from diffulex.contract.params import SamplingParams
 from diffulex.engine.engine import Backend, Engine
-from diffulex.engine.intake import Intake, Job, check_loaded
-from diffulex.errors import UsageError, warn
+from diffulex.engine.run.changes import Change, Sleep, Unload, Update
+from diffulex.engine.schedule.intake import Intake, Job, check_loaded
 from diffulex.loading import load_tokenizer
 from diffulex.loading.updates import Source, read_adapter, read_weights
-from diffulex.outputs import Output, Outputs, Stats
 from diffulex.parallel import start_backend
-from diffulex.params import SamplingParams
-from diffulex.prompts import Prompt
+from diffulex.text.chat import ChatOptions, ChatTemplate, Messages
+from diffulex.text.prompts import Prompt
 from diffulex.turns import Turns
 
 Params = SamplingParams | Sequence[SamplingParams] | None

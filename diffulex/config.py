@@ -9,16 +9,16 @@ from typing import Any
 
 from torch import nn
 
-from diffulex import registry
 from diffulex.compat import names as original_names
+from diffulex.contract.engine_options import EngineOptions, WeightOptions
+from diffulex.contract.errors import UnfitStrategyError, UsageError, unknown, warn
+from diffulex.contract.options import options_of
+from diffulex.contract.strategy import Strategy
 from diffulex.devices import choose_device
-from diffulex.engine_options import EngineOptions, WeightOptions
-from diffulex.errors import UnfitStrategyError, UsageError, unknown, warn
 from diffulex.loading.inspection import inspect_model, inspect_own_module
-from diffulex.loading.modules import placed_like
-from diffulex.models.info import ModelInfo
-from diffulex.options import options_of
-from diffulex.strategy import Strategy
+from diffulex.loading.torch_modules import placed_like
+from diffulex.models.inspected import ModelInfo
+from diffulex.plugins import registry
 
 DEFAULT_MAX_MODEL_LEN = 4096
 

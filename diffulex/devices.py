@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from diffulex.errors import UsageError, warn
+from diffulex.contract.errors import UsageError, warn
 
 _BUILDS = ((580, "cu130"), (525, "cu126"))
 """PyTorch's CUDA builds, newest first, each with the oldest NVIDIA driver that runs it."""

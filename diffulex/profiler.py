@@ -9,8 +9,8 @@ from typing import Literal
 
 import torch
 
-from diffulex.errors import UsageError
-from diffulex.options import Checked, option
+from diffulex.contract.errors import UsageError
+from diffulex.contract.options import Checked, option
 
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}")
 

@@ -11,12 +11,13 @@ from typing import Any
 
 import griffe
 
-from diffulex import Diffulex, Strategy, registry
-from diffulex.engine_options import EngineOptions
-from diffulex.facts import ModelFacts
-from diffulex.options import Option, options_of
-from diffulex.outputs import Activations, Outputs
-from diffulex.sequence import Sample, Write
+from diffulex import Diffulex, Strategy
+from diffulex.contract.engine_options import EngineOptions
+from diffulex.contract.facts import ModelFacts
+from diffulex.contract.options import Option, options_of
+from diffulex.contract.outputs import Activations, Outputs
+from diffulex.contract.sequence import Sample, Write
+from diffulex.plugins import registry
 
 PAGE = Path(__file__).with_name("reference.md")
 MODULES = (

@@ -9,7 +9,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch, Rectangle
 
-from diffulex import Diffulex, DiffulexWarning, Forward, Prediction, SamplingParams, Sequence, registry
+from diffulex import Diffulex, DiffulexWarning, Forward, Prediction, SamplingParams, Sequence
+from diffulex.plugins import registry
 
 PROMPT, SIZE = 6, 20
 ONE_A_STEP = {"block_size": 4, "accept_threshold": 1.0}

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
-from diffulex.strategy import Prediction, Wants
+from diffulex.contract.strategy import Prediction, Wants
 
 if TYPE_CHECKING:
     from torch import Tensor

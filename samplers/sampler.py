@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diffulex.facts import ModelFacts
-from diffulex.sampling import BEST, DISTRIBUTIONS, RESULTS, SETTINGS, Draw, Head, Settings
-from diffulex.strategy import Drawn, Prediction, Wants
+from diffulex.contract.facts import ModelFacts
+from diffulex.contract.strategy import Drawn, Prediction, Wants
+from diffulex.kernels.sampling import BEST, DISTRIBUTIONS, RESULTS, SETTINGS, Draw, Head, Settings
 
 _CHUNK_ELEMENTS = {"cpu": 1 << 23, "cuda": 1 << 27, "mps": 1 << 25}
 """Logits that exist at once, by device type."""

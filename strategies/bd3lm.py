@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass
 
 from diffulex import Prediction, Sequence, Wants, option
-from diffulex.engine_options import MAX_BLOCK_SIZE
+from diffulex.contract.engine_options import MAX_BLOCK_SIZE
 from diffulex.samplers import best
 
 from .templates import Block, MultiBlock

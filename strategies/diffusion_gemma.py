@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from diffulex import Embeds, Forward, Prediction, Sequence, Strategy, Wants, option
-from diffulex.engine_options import MAX_BLOCK_SIZE
+from diffulex.contract.engine_options import MAX_BLOCK_SIZE
 from diffulex.samplers import best
 
 

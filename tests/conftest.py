@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from diffulex.logs import borrowed_logger
+from diffulex.console.logs import borrowed_logger
 
 # The models are tiny, and the suite runs in several processes.
 torch.set_num_threads(1)

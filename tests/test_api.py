@@ -6,7 +6,8 @@ import warnings
 
 import pytest
 
-from diffulex import Diffulex, DiffulexWarning, SamplingParams, UsageError, registry
+from diffulex import Diffulex, DiffulexWarning, SamplingParams, UsageError
+from diffulex.plugins import registry
 from support import EOS, answer, checkpoint, drain, engine_of, load, script
 
 GREEDY = SamplingParams(0, 12)

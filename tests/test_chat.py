@@ -8,7 +8,7 @@ import pytest
 from transformers import PreTrainedTokenizerFast
 
 from diffulex import DiffulexWarning, SamplingParams, UsageError
-from diffulex.chat import ChatOptions, ChatTemplate
+from diffulex.text.chat import ChatOptions, ChatTemplate
 from support import OUTSIDE_DATA, checkpoint, load
 
 PUBLISHED = ["LLaDA-8B-Instruct", "LLaDA-1.5", "LLaDA2.0-mini", "SDAR-4B-Chat", "SDAR-8B-Chat"]

@@ -10,14 +10,14 @@ import torch
 
 from diffulex import Diffulex, DiffulexWarning, UsageError
 from diffulex.config import resolve_config
-from diffulex.engine import fit
+from diffulex.engine.run import weights_fit as fit
 from diffulex.kernels import select_ops
 from support import checkpoint, engine_of, load
 from support.gemma_oracle import build_gemma
 from support.models import CHECKPOINTS, copy_of, edit_json, inspect
 from support.models import load as load_model
 
-pytestmark = pytest.mark.filterwarnings("error::diffulex.errors.DiffulexWarning")
+pytestmark = pytest.mark.filterwarnings("error::diffulex.DiffulexWarning")
 
 
 def test_one_line_says_where_it_runs(capsys, caplog):

@@ -7,10 +7,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from diffulex import SamplingParams, registry
+from diffulex import SamplingParams
 from diffulex.cli import main
-from diffulex.engine_options import EngineOptions
-from diffulex.options import options_of
+from diffulex.contract.engine_options import EngineOptions
+from diffulex.contract.options import options_of
+from diffulex.plugins import registry
 from support import ROOT, checkpoint, load
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]

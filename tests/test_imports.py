@@ -8,20 +8,18 @@ import tomllib
 
 import pytest
 
-from diffulex import registry
 from diffulex.models.families import FAMILIES
+from diffulex.plugins import registry
 from support import ROOT, checkpoint
 
 SIDE_FOLDERS = ("strategies", "samplers", "configs", "bench")
 
 # From the bottom up. A module may import its own folder and the layers below it, but not its neighbours in a layer.
-CONTRACT = "errors options engine_options params facts strategy sequence outputs sampling"
 LAYERS = [
-    CONTRACT,
-    "terminal logs own_modules turns prompts chat_audit devices profiler configs",
-    "mishaps strategy_files chat",
-    "registry",
-    "kernels samplers",
+    "contract",
+    "console plugins text turns devices profiler configs",
+    "kernels",
+    "samplers",
     "models strategies",
     "loading",
     "config",
@@ -34,7 +32,7 @@ LAYERS = [
     "cli",
 ]
 BENCH_LAYERS = ["store", "config", "tasks", "adapter", "analysis", "runs speed demo load quality"]
-ONLY = {"strategies": [*CONTRACT.split(), "samplers"], "samplers": CONTRACT.split()}
+ONLY = {"strategies": ["contract", "samplers"], "samplers": ["contract", "kernels"]}
 ENTRY_POINTS = {
     "__main__",
     "server.launch",
@@ -43,7 +41,7 @@ ENTRY_POINTS = {
 }
 """The few lines behind `python -m`, which call the command line."""
 NEED_COMPAT = {
-    ("outputs", "compat.results"),
+    ("contract.outputs", "compat.results"),
     ("config", "compat.names"),
     ("server.app", "compat.server_routes"),
     ("bench.config", "compat.configs"),
@@ -81,7 +79,7 @@ def points_down(module, target, layers):
     own, other = module.partition(".")[0], target.partition(".")[0]
     if own == other == "bench" and "." in module and "." in target:
         return points_down(module.removeprefix("bench."), target.removeprefix("bench."), BENCH_LAYERS)
-    if own == other or {own, other} <= set(CONTRACT.split()):
+    if own == other:
         return True
     height = {name: index for index, layer in enumerate(layers) for name in layer.split()}
     return height[other] < height[own] and other in ONLY.get(own, [other])

@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from diffulex.cli import main
-from diffulex.logs import borrowed_logger
+from diffulex.console.logs import borrowed_logger
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import pytest
 
 from diffulex import SamplingParams, UsageError, option
 from diffulex.bench.config.settings import located
-from diffulex.options import Checked
+from diffulex.contract.options import Checked
 from diffulex.server.playground import _describe
 from support.bench import Bench, summary
 

@@ -12,8 +12,8 @@ import yaml
 from safetensors.torch import load_file, save_file
 
 from diffulex import Diffulex, SamplingParams
+from diffulex.console.terminal import INERT, printable
 from diffulex.server import process
-from diffulex.terminal import INERT, printable
 from support import MASK, ROOT, adapter, checkpoint
 from support.bench import DEMO_DATA, Bench, samples, summary
 from support.gemma_oracle import build_gemma

@@ -8,8 +8,8 @@ import pytest
 
 from diffulex import DiffulexWarning, SamplingParams, UsageError
 from diffulex.cli import main
-from diffulex.registry import find_strategy
-from diffulex.strategy_files import own_files
+from diffulex.plugins.files import own_files
+from diffulex.plugins.registry import find_strategy
 from support import load
 
 WRITES = """

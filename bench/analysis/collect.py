@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from diffulex.errors import UsageError, warn
+from diffulex.contract.errors import UsageError, warn
 
 from .. import store
 from ..config.settings import COMMAND_LINE, OUTPUT_OPTIONS, with_defaults
 from ..store import RUN, SAMPLES, SUMMARY, Record
 from .compare import read_samples, read_summary
-from .report import label, resume_command, shown
+from .printing import label, resume_command, shown
 from .summary import speed
 
 MODEL, STRATEGY = "engine.model_path", "engine.decoding_strategy"

@@ -8,12 +8,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from diffulex.errors import UsageError
+from diffulex.contract.errors import UsageError
 
 from .. import store
 from ..config.settings import OUTPUT_OPTIONS, with_defaults
 from ..store import FORMAT, SAMPLES, SUMMARY, Record
-from . import report
+from . import printing
 from .statistics import mcnemar, paired_interval
 
 _SECTIONS = ("model", "versions", "hardware")
@@ -71,7 +71,7 @@ def _read(path: Path) -> tuple[Record, list[Record]]:
     folder = path.parent if path.name in (SUMMARY, SAMPLES) else path
     if not (folder / SUMMARY).is_file():
         if (folder / store.RUN).is_file():
-            raise UsageError(f"{folder} is unfinished. To complete it: {report.resume_command(folder)}")
+            raise UsageError(f"{folder} is unfinished. To complete it: {printing.resume_command(folder)}")
         inside = sorted(folder.glob(f"*/{SUMMARY}"))
         hint = f" Name one of the runs in it, such as {inside[-1].parent}." if inside else ""
         raise UsageError(f"{folder} is not a run's folder: it has no {SUMMARY}.{hint}")
@@ -112,16 +112,16 @@ def _facts(summary: Record, with_files: bool) -> dict[str, Any]:
 
 def print_comparison(result: Record, most_flips: int) -> None:
     runs = dict(zip("AB", result["runs"], strict=True))
-    report.print_table(
+    printing.print_table(
         ["run", "folder", "accuracy (95%)", "tpf", "tokens/s", "positions/token"],
         (
             [
                 name,
                 run["folder"],
-                report.accuracy(run["accuracy"], run["accuracy_interval"]),
-                report.number(run["tpf"]),
-                report.number(run["tokens_per_second"], 1),
-                report.number(run["positions_per_token"], 1),
+                printing.accuracy(run["accuracy"], run["accuracy_interval"]),
+                printing.number(run["tpf"]),
+                printing.number(run["tokens_per_second"], 1),
+                printing.number(run["positions_per_token"], 1),
             ]
             for name, run in runs.items()
         ),
@@ -131,12 +131,12 @@ def print_comparison(result: Record, most_flips: int) -> None:
         rows = (
             [key, *(_brief(each, 12 if "hash" in key else 200) for each in pair)] for key, pair in differences.items()
         )
-        report.print_table(["what differs", "A", "B"], rows)
+        printing.print_table(["what differs", "A", "B"], rows)
     else:
         print("The settings, data, versions and hardware are the same.")
     if flipped := result["flipped"][:most_flips]:
         print()
-        report.print_table(["sample", "better in", "A's answer", "B's answer", "question"], map(_flip_row, flipped))
+        printing.print_table(["sample", "better in", "A's answer", "B's answer", "question"], map(_flip_row, flipped))
     if more := len(result["flipped"]) - len(flipped):
         print(f"{more} more flipped. --flips N lists them.")
     low, high = (100 * end for end in result["interval"])
@@ -164,5 +164,5 @@ def _flip_row(flip: Record) -> list[str]:
 
 
 def _brief(value: Any, most: int) -> str:
-    text = report.shown(value)
+    text = printing.shown(value)
     return text if len(text) <= most else text[: most - 3] + "..."

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from diffulex import trace
-from diffulex.errors import UsageError
+from diffulex.contract.errors import UsageError
 
 from .. import store
 

@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from diffulex.terminal import printable
+from diffulex.console.terminal import printable
 
 from ..store import Record, csv_text
 from .collect import STRATEGY, Row
-from .report import shown
+from .printing import shown
 from .table import cells, overall, tasks_of
 
 # A figure's heading, its factor and its digits. Any other is a share, such as pass@4.

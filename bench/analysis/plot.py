@@ -10,10 +10,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.text import Annotation
 
-from diffulex.terminal import printable
+from diffulex.console.terminal import printable
 
 from ..store import Record
-from .report import shown
+from .printing import shown
 from .statistics import mean_and_deviation
 from .sweep import SEED, by_setting, task_of
 

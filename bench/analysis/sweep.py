@@ -6,8 +6,8 @@ from statistics import fmean
 
 from .. import store
 from ..store import SWEEP, Record
+from .printing import label, repeat_keys, swept_keys
 from .repeats import main_figures
-from .report import label, repeat_keys, swept_keys
 from .statistics import aup, aup_points
 from .summary import with_counts
 

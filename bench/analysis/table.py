@@ -7,13 +7,13 @@ from typing import Any
 
 import yaml
 
-from diffulex.errors import UsageError, unknown, warn
+from diffulex.contract.errors import UsageError, unknown, warn
 
 from ..store import Record
 from .collect import STRATEGY, Result, Row, run_folders
 from .compare import keyed, paired_test
+from .printing import label, shown
 from .repeats import main_figures
-from .report import label, shown
 from .statistics import mean_and_deviation
 from .sweep import SEED, curves
 

@@ -8,8 +8,8 @@ from typing import Any
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
-from diffulex import registry
-from diffulex.errors import UsageError, nearest, unknown
+from diffulex.contract.errors import UsageError, nearest, unknown
+from diffulex.plugins import registry
 
 from ..store import CONFIG
 from .baselines import Unfit, with_own_options

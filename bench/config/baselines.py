@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from diffulex import registry
-from diffulex.errors import UnfitStrategyError, UsageError, warn
-from diffulex.options import options_of
+from diffulex.contract.errors import UnfitStrategyError, UsageError, warn
+from diffulex.contract.options import options_of
+from diffulex.plugins import registry
 
 from .overrides import Globbed
 from .settings import BenchConfig, effective_engine, located, strategy_options_in

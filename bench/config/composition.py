@@ -7,10 +7,10 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from diffulex import registry
-from diffulex.engine_options import EngineOptions
-from diffulex.errors import UsageError, advice, nearest, unknown, warn
-from diffulex.options import options_of
+from diffulex.contract.engine_options import EngineOptions
+from diffulex.contract.errors import UsageError, advice, nearest, unknown, warn
+from diffulex.contract.options import options_of
+from diffulex.plugins import registry
 
 from . import placement, published
 from .interpolation import hidden, refers_to

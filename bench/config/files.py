@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from diffulex.errors import UsageError
+from diffulex.contract.errors import UsageError
 from diffulex.loading.files import read_text
 
 

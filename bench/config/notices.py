@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from diffulex.errors import DiffulexWarning
+from diffulex.contract.errors import DiffulexWarning
 
 
 @contextmanager

@@ -8,9 +8,9 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, Transformer
 from hydra.errors import HydraException
 
-from diffulex.engine_options import EngineOptions
-from diffulex.errors import UsageError
-from diffulex.options import options_of
+from diffulex.contract.engine_options import EngineOptions
+from diffulex.contract.errors import UsageError
+from diffulex.contract.options import options_of
 
 from .interpolation import as_templates
 from .settings import EvalOptions

@@ -11,7 +11,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import setup_globals
 from omegaconf import DictConfig, OmegaConf, read_write
 
-from diffulex.errors import UsageError, warn
+from diffulex.contract.errors import UsageError, warn
 
 from .interpolation import each_string, escaped, hidden, refers_to
 from .references import References

@@ -16,8 +16,8 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from diffulex import registry
-from diffulex.errors import UsageError, unknown, warn
+from diffulex.contract.errors import UsageError, unknown, warn
+from diffulex.plugins import registry
 
 from ..store import FORMAT
 from . import search

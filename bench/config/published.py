@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from diffulex.engine_options import EngineOptions
-from diffulex.errors import UsageError, unknown
-from diffulex.options import Checked, option, options_of
+from diffulex.contract.engine_options import EngineOptions
+from diffulex.contract.errors import UsageError, unknown
+from diffulex.contract.options import Checked, option, options_of
 
 from ..store import Record
 from .settings import OUTPUT_OPTIONS, BenchConfig, origin_of

@@ -7,7 +7,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import InterpolationKeyError, OmegaConfBaseException
 
-from diffulex.options import options_of
+from diffulex.contract.options import options_of
 
 from .baselines import own_options
 from .interpolation import hidden, revealed

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from diffulex.errors import UsageError
+from diffulex.contract.errors import UsageError
 
 from ..store import CONFIG, LAUNCHER, SWEEP, read_record
 from .overrides import Asked, Globbed

@@ -15,7 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from diffulex import configs
-from diffulex.errors import UsageError
+from diffulex.contract.errors import UsageError
 from diffulex.loading.files import read_text
 
 from .files import read_mapping

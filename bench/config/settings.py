@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
-from diffulex.engine_options import EngineOptions
-from diffulex.errors import DiffulexWarning, UsageError, unknown
-from diffulex.options import Checked, option, options_of
+from diffulex.contract.engine_options import EngineOptions
+from diffulex.contract.errors import DiffulexWarning, UsageError, unknown
+from diffulex.contract.options import Checked, option, options_of
 
 if TYPE_CHECKING:
     from diffulex.config import Config

@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from diffulex.errors import unknown
+from diffulex.contract.errors import unknown
 
 from ..store import FORMAT
 from .interpolation import to_yaml

@@ -10,7 +10,7 @@ from pathlib import Path
 from tqdm.auto import tqdm
 
 from diffulex import Diffulex, UsageError, trace
-from diffulex.logs import failures_unlogged
+from diffulex.console.logs import failures_unlogged
 from diffulex.profiler import Profiler
 
 from .. import store

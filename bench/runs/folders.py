@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from diffulex.errors import UsageError, warn
+from diffulex.contract.errors import UsageError, warn
 
 from .. import store
-from ..analysis.report import label
+from ..analysis.printing import label
 from ..config.settings import OUTPUT_OPTIONS, with_defaults
 from ..store import CONFIG, FORMAT, RUN, SWEEP, Record
 from .plan import RunPlan

@@ -9,7 +9,7 @@ from typing import Any
 from lm_eval.api.group import Group
 
 from diffulex.config import Config, resolve_config
-from diffulex.errors import UsageError
+from diffulex.contract.errors import UsageError
 from diffulex.loading import load_tokenizer
 from diffulex.parallel.devices import check_devices
 

@@ -15,11 +15,11 @@ import torch
 
 from diffulex.config import Config
 from diffulex.devices import cpu_name
-from diffulex.engine.runner import DTYPES
+from diffulex.engine.run.runner import DTYPES
 from diffulex.kernels import select_ops
 from diffulex.loading.tokenizer import TOKENIZER_FILES
-from diffulex.models.info import Location
-from diffulex.strategy_files import own_files
+from diffulex.models.inspected import Location
+from diffulex.plugins.files import own_files
 
 _PACKAGES = ("diffulex", "torch", "triton", "transformers", "tokenizers", "lm_eval", "datasets")
 _PROBES, _PROBE_BYTES = 64, 1 << 16

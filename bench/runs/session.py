@@ -9,11 +9,11 @@ from pathlib import Path
 
 from diffulex import Diffulex, UsageError
 from diffulex.config import Config
-from diffulex.mishaps import cause_of
-from diffulex.terminal import printable
+from diffulex.console.mishaps import cause_of
+from diffulex.console.terminal import printable
 
 from .. import store
-from ..analysis import report, sweep
+from ..analysis import printing, sweep
 from ..config import load_points
 from ..config.notices import noted
 from ..config.settings import BenchConfig, Placement
@@ -64,7 +64,7 @@ def run(points: Sequence[BenchConfig], dry_run: bool = False) -> int:
             if dry_run:
                 for plan in plans:
                     first = plan.queries[0][0]
-                    report.print_plan(plan.config.swept, plan.settings(), first.instance.args[0], first.prompt_ids)
+                    printing.print_plan(plan.config.swept, plan.settings(), first.instance.args[0], first.prompt_ids)
                 if root is None and (folder := points[0].placement.folder) is not None:
                     print(f"The results would go to {printable(folder)}.")
                 return 0
@@ -79,18 +79,18 @@ def run(points: Sequence[BenchConfig], dry_run: bool = False) -> int:
                     stack.close()  # the one job takes this very lock
                 summaries = launch.complete_all(launcher, root, each_folder, _complete_alone)
             if len(plans) > 1:
-                report.print_sweep(sweep.conclude(root, summaries))
+                printing.print_sweep(sweep.conclude(root, summaries))
             else:
-                report.print_run(summaries[0])
+                printing.print_run(summaries[0])
     except KeyboardInterrupt:
         if saves and root is not None:
-            print(f"\nInterrupted. To go on: {report.resume_command(root)}", file=sys.stderr)
+            print(f"\nInterrupted. To go on: {printing.resume_command(root)}", file=sys.stderr)
         raise
     except Exception as error:
         cause = printable(error) if isinstance(error, launch.LaunchError) else cause_of(error)
         if not saves or root is None or cause is None:
             raise
-        print(f"error: {cause} What has finished is kept. To go on: {report.resume_command(root)}", file=sys.stderr)
+        print(f"error: {cause} What has finished is kept. To go on: {printing.resume_command(root)}", file=sys.stderr)
         return 1
     if saves:
         print(f"Results: {printable(root)}")
@@ -99,7 +99,7 @@ def run(points: Sequence[BenchConfig], dry_run: bool = False) -> int:
         total = sum(len(plan.documents) for plan in plans)
         print(f"error: {errors} of {total} samples failed, and are left out of the accuracy. {cause}", file=sys.stderr)
         if saves:
-            print(f"To try them again: {report.resume_command(root)}", file=sys.stderr)
+            print(f"To try them again: {printing.resume_command(root)}", file=sys.stderr)
     return 1 if errors else 0
 
 
@@ -123,7 +123,9 @@ def _complete_all(
     with closing(_Engines(shown, warnings)) as engines:
         for index in _by_weights(plans):
             if sweeps:
-                print(f"[{len(summaries) + 1}/{len(plans)}] {report.label(plans[index].config.swept)}", file=sys.stderr)
+                print(
+                    f"[{len(summaries) + 1}/{len(plans)}] {printing.label(plans[index].config.swept)}", file=sys.stderr
+                )
             warnings[:] = on_resuming
             # A sweep's point can also be resumed by itself, under its own lock.
             with store.locked(each_folder[index]) if sweeps else nullcontext():

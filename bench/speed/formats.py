@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
-from diffulex.engine.runner import DTYPES
+from diffulex.engine.run.runner import DTYPES
 from diffulex.kernels import Format
 from diffulex.loading.random_checkpoint import tensor_sizes
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from diffulex.config import resolve_config
 from diffulex.engine.engine import Engine
-from diffulex.engine.intake import Intake
-from diffulex.engine.runner import Runner
+from diffulex.engine.run.runner import Runner
+from diffulex.engine.schedule.intake import Intake
 from diffulex.kernels.batch import Batch
 from diffulex.loading import load_tokenizer
 
@@ -23,7 +23,7 @@ class _StubRunner(Runner):
     """Its logits are a few columns wide, since reducing them over a vocabulary is the device's work."""
 
     def forward(self, batch: Batch) -> Tensor:
-        return torch.rand(len(batch.rows), 4)
+        return torch.rand(len(batch.wanted), 4)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return hidden

@@ -4,7 +4,7 @@ import torch
 import transformers
 
 from diffulex.devices import cpu_name
-from diffulex.engine.runner import DTYPES
+from diffulex.engine.run.runner import DTYPES
 from diffulex.kernels import select_ops
 from diffulex.kernels.cpu import COps
 

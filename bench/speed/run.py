@@ -12,8 +12,8 @@ import psutil
 import torch
 
 from diffulex import Diffulex
-from diffulex.engine.runner import DTYPES
-from diffulex.errors import UsageError
+from diffulex.contract.errors import UsageError
+from diffulex.engine.run.runner import DTYPES
 
 from . import host, llama_cpp, memory
 from .clock import seconds_of

@@ -18,8 +18,8 @@ from lm_eval.api.group import Group
 from lm_eval.api.instance import Instance
 from lm_eval.api.task import ConfigurableTask
 
-from diffulex.errors import UsageError, warn
-from diffulex.logs import borrowed_logger
+from diffulex.console.logs import borrowed_logger
+from diffulex.contract.errors import UsageError, warn
 
 from ..config.settings import EvalOptions
 from .catalog import manager_for, members

@@ -9,7 +9,7 @@ import lm_eval.tasks
 import yaml
 from lm_eval.tasks import TaskManager
 
-from diffulex.errors import UsageError, nearest
+from diffulex.contract.errors import UsageError, nearest
 
 from .private import Entry, Kind, load_yaml
 

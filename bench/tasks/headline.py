@@ -5,7 +5,7 @@ from typing import NamedTuple
 from lm_eval.api.metrics import mean
 from lm_eval.api.task import ConfigurableTask
 
-from diffulex.errors import unknown
+from diffulex.contract.errors import unknown
 
 from .private import filters_of
 

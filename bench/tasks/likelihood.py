@@ -9,7 +9,7 @@ from typing import Any
 
 from diffulex import Forward, Hook, Prediction, SamplingParams, Sequence, Strategy, UsageError, Wants
 from diffulex.config import Config
-from diffulex.errors import warn
+from diffulex.contract.errors import warn
 from diffulex.samplers import guide
 from diffulex.strategies.autoregressive import Autoregressive
 from diffulex.strategies.templates import Canvas, MultiBlock

@@ -10,11 +10,11 @@ from lm_eval.api.instance import Instance
 from lm_eval.models.utils import postprocess_generated_text
 
 from diffulex import SamplingParams, UsageError
-from diffulex.chat import ChatTemplate, Messages
 from diffulex.config import Config
-from diffulex.errors import warn
-from diffulex.outputs import Output
-from diffulex.prompts import encode_prompt, encode_text, with_bos
+from diffulex.contract.errors import warn
+from diffulex.contract.outputs import Output
+from diffulex.text.chat import ChatTemplate, Messages
+from diffulex.text.prompts import encode_prompt, encode_text, with_bos
 
 from ..config.settings import EvalOptions
 from .likelihood import likelihood_params

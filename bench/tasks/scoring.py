@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diffulex.outputs import Output
+from diffulex.contract.outputs import Output
 
 from ..store import FORMAT, Record
 from . import Document, digest

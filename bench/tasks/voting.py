@@ -6,7 +6,7 @@ from typing import Any
 from lm_eval.api.metrics import exact_match_hf_evaluate
 from lm_eval.api.task import ConfigurableTask
 
-from diffulex.errors import UsageError, warn
+from diffulex.contract.errors import UsageError, warn
 
 from ..config.settings import EvalOptions
 from .headline import Headline

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from diffulex.check.witness import CheckFailed
 from diffulex.config import resolve_config
-from diffulex.engine.runner import Runner
-from diffulex.errors import UsageError
+from diffulex.contract.errors import UsageError
+from diffulex.engine.run.runner import Runner
 from diffulex.kernels.batch import Batch
-from diffulex.models.module import Module, ModuleArchitecture
+from diffulex.models.torch_module import Module, ModuleArchitecture
 
 _LENGTH = 64
 
@@ -91,7 +91,7 @@ def _one_text(ids: Tensor, causal: bool) -> Batch:
         anchors=places,
         starts=torch.tensor([0, len(ids)]),
         page_table=torch.tensor([[0]]),
-        rows=places,
+        wanted=places,
         page_size=len(ids),
         max_keys=len(ids),
     )

@@ -10,17 +10,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from diffulex import registry
 from diffulex.check import tiny
 from diffulex.check.witness import CheckFailed, Witness
 from diffulex.config import Config, resolve_config
+from diffulex.contract.errors import DiffulexWarning
+from diffulex.contract.params import SamplingParams
 from diffulex.engine.engine import Engine
-from diffulex.engine.intake import Intake
-from diffulex.engine.request import Request
-from diffulex.engine.runner import Runner
-from diffulex.errors import DiffulexWarning
+from diffulex.engine.run.runner import Runner
+from diffulex.engine.schedule.intake import Intake
+from diffulex.engine.schedule.request import Request
 from diffulex.loading import load_tokenizer
-from diffulex.params import SamplingParams
+from diffulex.plugins import registry
 
 Disturbance = Callable[[int, Request], bool]
 """Given a request and its place in the run: should it be preempted before the next step?"""

@@ -5,9 +5,9 @@ import pickle
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from diffulex.errors import StrategyError
-from diffulex.sequence import Sequence
-from diffulex.strategy import Forward, Guessed, Prediction, Strategy, Wants
+from diffulex.contract.errors import StrategyError
+from diffulex.contract.sequence import Sequence
+from diffulex.contract.strategy import Forward, Guessed, Prediction, Strategy, Wants
 
 _ENTROPY_TOLERANCE = 1e-3
 

@@ -5,7 +5,7 @@ import importlib
 import sys
 from importlib import metadata
 
-from diffulex.mishaps import run_command
+from diffulex.console.mishaps import run_command
 
 # Each is a module of this package with a `main(argv)`, imported only when it is run.
 COMMANDS = {

@@ -7,9 +7,9 @@ from typing import Any
 from diffulex.bench.config.settings import EvalOptions
 from diffulex.cli import flags
 from diffulex.compat.bench_flags import add_original_flags
-from diffulex.errors import UsageError, unknown
-from diffulex.options import options_of
-from diffulex.terminal import printable
+from diffulex.console.terminal import printable
+from diffulex.contract.errors import UsageError, unknown
+from diffulex.contract.options import options_of
 
 
 def main(argv: list[str]) -> int:

@@ -4,12 +4,12 @@ import argparse
 import sys
 from types import FunctionType
 
-from diffulex import registry
 from diffulex.cli import flags
-from diffulex.errors import UsageError
-from diffulex.logs import failures_unlogged
-from diffulex.options import options_of
-from diffulex.terminal import printable
+from diffulex.console.logs import failures_unlogged
+from diffulex.console.terminal import printable
+from diffulex.contract.errors import UsageError
+from diffulex.contract.options import options_of
+from diffulex.plugins import registry
 
 
 def main(argv: list[str]) -> int:

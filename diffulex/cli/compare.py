@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 from diffulex.bench.analysis.compare import compare, print_comparison
-from diffulex.terminal import printable
+from diffulex.console.terminal import printable
 
 
 def main(argv: list[str]) -> int:

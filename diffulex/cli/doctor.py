@@ -2,8 +2,8 @@
 
 import argparse
 
-from diffulex.errors import UsageError
-from diffulex.terminal import printable
+from diffulex.console.terminal import printable
+from diffulex.contract.errors import UsageError
 
 
 def main(argv: list[str]) -> int:

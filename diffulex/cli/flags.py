@@ -5,11 +5,11 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from diffulex import registry
-from diffulex.engine_options import EngineOptions
-from diffulex.errors import UsageError, unknown
-from diffulex.options import Option, options_of
-from diffulex.terminal import printable
+from diffulex.console.terminal import printable
+from diffulex.contract.engine_options import EngineOptions
+from diffulex.contract.errors import UsageError, unknown
+from diffulex.contract.options import Option, options_of
+from diffulex.plugins import registry
 
 _ENGINE = "engine."
 

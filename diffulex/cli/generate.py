@@ -8,15 +8,15 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from diffulex.chat import ChatTemplate
 from diffulex.cli import flags
 from diffulex.cli.live import cost, watch
-from diffulex.errors import UsageError, warn
-from diffulex.options import options_of
-from diffulex.outputs import Output
-from diffulex.params import PYTHON_ONLY, SamplingParams
-from diffulex.prompts import encode_gapped, encode_prompt, encode_text, with_bos
-from diffulex.terminal import INERT, printable
+from diffulex.console.terminal import INERT, printable
+from diffulex.contract.errors import UsageError, warn
+from diffulex.contract.options import options_of
+from diffulex.contract.outputs import Output
+from diffulex.contract.params import PYTHON_ONLY, SamplingParams
+from diffulex.text.chat import ChatTemplate
+from diffulex.text.prompts import encode_gapped, encode_prompt, encode_text, with_bos
 from diffulex.trace import to_record, write_html
 
 if TYPE_CHECKING:

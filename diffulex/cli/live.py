@@ -8,9 +8,9 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from diffulex.outputs import Output
-from diffulex.prompts import text_around
-from diffulex.terminal import printable
+from diffulex.console.terminal import printable
+from diffulex.contract.outputs import Output
+from diffulex.text.prompts import text_around
 
 if TYPE_CHECKING:
     from diffulex.api import Diffulex

@@ -7,8 +7,8 @@ from diffulex.bench.analysis.collect import find_runs, rows_of
 from diffulex.bench.analysis.markup import FORMATS
 from diffulex.bench.analysis.sweep import FIGURE_SUFFIXES, title_of
 from diffulex.bench.analysis.table import as_sweep, find_baseline
-from diffulex.errors import UsageError
-from diffulex.terminal import printable
+from diffulex.console.terminal import printable
+from diffulex.contract.errors import UsageError
 
 
 def main(argv: list[str]) -> int:

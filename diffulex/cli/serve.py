@@ -7,9 +7,9 @@ import signal
 from typing import Any
 
 from diffulex.cli import flags
-from diffulex.errors import UsageError
-from diffulex.options import options_of
-from diffulex.params import SamplingParams
+from diffulex.contract.errors import UsageError
+from diffulex.contract.options import options_of
+from diffulex.contract.params import SamplingParams
 from diffulex.server.options import RequestDefaults, ServerOptions
 
 # A benchmark's seed is for its documents. As a default it would give every client the same draws.

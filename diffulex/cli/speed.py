@@ -17,8 +17,8 @@ from diffulex.bench.speed.shapes import SHAPES
 from diffulex.bench.speed.works import RIVALS, WORKS
 from diffulex.cli import flags
 from diffulex.config import resolve_config
-from diffulex.engine.runner import DTYPES
-from diffulex.errors import UsageError
+from diffulex.contract.errors import UsageError
+from diffulex.engine.run.runner import DTYPES
 
 FORMAT = 1
 

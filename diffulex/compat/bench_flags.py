@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from diffulex.compat import names
-from diffulex.options import options_of
+from diffulex.contract.options import options_of
 from diffulex.profiler import ProfilerOptions
 
 _WITH_VALUE = (

@@ -9,8 +9,8 @@ import yaml
 from diffulex.bench.config.settings import COMMAND_LINE, BenchConfig, EvalOptions, located
 from diffulex.compat import names
 from diffulex.compat.options import ORIGINAL_DEFAULT, Translation, flattened, report_ignored
-from diffulex.errors import UsageError, unknown, warn
-from diffulex.options import options_of
+from diffulex.contract.errors import UsageError, unknown, warn
+from diffulex.contract.options import options_of
 from diffulex.profiler import ProfilerOptions
 
 _SECTIONS = ("engine", "eval")

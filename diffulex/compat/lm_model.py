@@ -15,8 +15,8 @@ from diffulex.bench.tasks.queries import Query
 from diffulex.compat.configs import eval_options
 from diffulex.compat.options import Translation, flattened, report_ignored
 from diffulex.compat.result_files import Response, write_responses
-from diffulex.errors import UsageError
-from diffulex.outputs import Output
+from diffulex.contract.errors import UsageError
+from diffulex.contract.outputs import Output
 
 _ENCODED = "b64json:"
 _GENERATION = (

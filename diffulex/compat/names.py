@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Literal
 
-from diffulex.options import Checked, option, options_of
+from diffulex.contract.options import Checked, option, options_of
 
 STRATEGIES = ("d2f", "multi_bd", "dmax", "fast_dllm_v2", "diffusion_gemma")
 

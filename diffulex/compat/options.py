@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from diffulex import registry
 from diffulex.compat import names
 from diffulex.config import resolve_config
-from diffulex.engine_options import EngineOptions
-from diffulex.errors import UsageError, unknown, warn
+from diffulex.contract.engine_options import EngineOptions
+from diffulex.contract.errors import UsageError, unknown, warn
+from diffulex.contract.options import options_of
 from diffulex.loading import inspect_model
-from diffulex.options import options_of
 from diffulex.parallel import largest_sizes
+from diffulex.plugins import registry
 
 ORIGINAL_DEFAULT = "the original's default"
 

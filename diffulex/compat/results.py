@@ -11,7 +11,7 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from diffulex.outputs import Output, Outputs
+    from diffulex.contract.outputs import Output, Outputs
 
 _REASONS = {"eos": "eos_token_generated", "max_nfe": "max_nfe_reached", "repetition": "max_repetition_run_reached"}
 _FLAGS = (*_REASONS.values(), "max_new_tokens_reached", "max_model_len_reached")

@@ -4,9 +4,9 @@ import argparse
 from typing import Any
 
 from diffulex.compat.options import accept_original, from_original
-from diffulex.engine_options import EngineOptions
-from diffulex.errors import UsageError
-from diffulex.options import options_of
+from diffulex.contract.engine_options import EngineOptions
+from diffulex.contract.errors import UsageError
+from diffulex.contract.options import options_of
 
 PREFIX = "original."
 """Of these flags' names among the parsed arguments."""

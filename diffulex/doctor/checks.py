@@ -21,13 +21,13 @@ from diffulex.bench.speed.clock import seconds_of
 from diffulex.bench.speed.shapes import SHAPES, Shape, write_checkpoint
 from diffulex.bench.speed.works import Work
 from diffulex.check.trials import run_trials
+from diffulex.console.logs import borrowed_logger
+from diffulex.contract.params import SamplingParams
 from diffulex.engine.engine import Engine
-from diffulex.engine.fit import gib
-from diffulex.engine.runner import Runner
+from diffulex.engine.run.runner import Runner
+from diffulex.engine.run.weights_fit import gib
 from diffulex.kernels import AttentionShape, Format, select_ops
 from diffulex.kernels.selfcheck import Comparison, random_batch
-from diffulex.logs import borrowed_logger
-from diffulex.params import SamplingParams
 
 Check = Callable[[str], str | None]
 

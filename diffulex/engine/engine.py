@@ -8,23 +8,23 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from diffulex import registry
 from diffulex.config import Config
-from diffulex.engine.changes import Change, Commit, Keeper, Sleep, Update
-from diffulex.engine.fit import describe_weights, gib
-from diffulex.engine.flatten import flatten, slots_of
-from diffulex.engine.intake import Job
-from diffulex.engine.memory import allocate_pool
-from diffulex.engine.module_runner import ModuleRunner
-from diffulex.engine.predicting import predict
-from diffulex.engine.request import Piece, Request
-from diffulex.engine.runner import Runner
-from diffulex.engine.scheduler import Scheduler
-from diffulex.errors import UsageError
+from diffulex.contract.errors import UsageError
+from diffulex.contract.outputs import Output, Stats
+from diffulex.engine.run.changes import Change, Commit, Keeper, Sleep, Update
+from diffulex.engine.run.module_runner import ModuleRunner
+from diffulex.engine.run.pool_size import allocate_pool
+from diffulex.engine.run.predicting import predict
+from diffulex.engine.run.runner import Runner
+from diffulex.engine.run.weights_fit import describe_weights, gib
+from diffulex.engine.schedule.flatten import flatten, slots_of
+from diffulex.engine.schedule.intake import Job
+from diffulex.engine.schedule.request import Piece, Request
+from diffulex.engine.schedule.scheduler import Scheduler
 from diffulex.kernels.batch import Batch
 from diffulex.kernels.pool import page_bytes
-from diffulex.outputs import Output, Stats
-from diffulex.sampling import Sampler
+from diffulex.kernels.sampling import Sampler
+from diffulex.plugins import registry
 
 
 class Backend(Protocol):

@@ -33,7 +33,7 @@ class Batch:
     """[T] Exclusive end of the keys that a row reads; at least 1. It may lie past the request's last row."""
     anchors: Tensor = field(metadata={"filler": 0})
     """[T] A layer with a sliding window w also hides the keys below `anchor - w + 1`. Usually the position."""
-    hidden: Tensor | None = field(default=None, metadata={"filler": -1})
+    blind: Tensor | None = field(default=None, metadata={"filler": -1})
     """[T] One key that a row is blind to, or -1."""
     adapters: Tensor | None = field(default=None, metadata={"filler": 0})
     """[T] The slot of each row's adapter. None is slot 0 for all, and stays None when the batch is padded."""
@@ -41,7 +41,7 @@ class Batch:
     """[R + 1] Request r owns the rows from starts[r] to starts[r + 1]."""
     page_table: Tensor
     """[R, W] Each request's pages in order, padded with the scratch page."""
-    rows: Tensor = field(metadata={"filler": 0})
+    wanted: Tensor = field(metadata={"filler": 0})
     """[N] The rows whose hidden states are wanted, in any order. N may be 0."""
     page_size: int
     """The pool's, or 1. Then the table lists slots, which lets a branch share any part of a page with its parent."""

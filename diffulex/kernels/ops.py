@@ -59,12 +59,12 @@ class Attention(ABC):
 
     @abstractmethod
     def read(self, layer: int, queries: Tensor, *, wanted_only: bool = False) -> Tensor:
-        """Attend over the pool. Gives [T, heads * head_dim], or with `wanted_only` the N rows of `batch.rows`."""
+        """Attend over the pool. Gives [T, heads * head_dim], or with `wanted_only` the N rows of `batch.wanted`."""
 
     def layers(self, x: Tensor, fused: Sequence[Any], rotations: Sequence[Rotation]) -> tuple[Tensor, Tensor]:
         """Run x through the model's first layers, from `Ops.fuse`, each with its rotation. Gives (x, residual).
 
-        The model's last layer keeps only `batch.rows`.
+        The model's last layer keeps only `batch.wanted`.
         """
         raise NotImplementedError
 

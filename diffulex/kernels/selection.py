@@ -5,7 +5,7 @@ from typing import Literal
 
 import torch
 
-from diffulex.errors import UsageError, warn
+from diffulex.contract.errors import UsageError, warn
 from diffulex.kernels.ops import Ops
 from diffulex.kernels.torch import TorchOps
 

@@ -17,8 +17,8 @@ from diffulex.kernels.linear import Activation, Experts, Linear
 from diffulex.kernels.matrix import Matrix
 from diffulex.kernels.ops import HeadNorms, Ops
 from diffulex.kernels.pool import AttentionShape, KVDType, Pool
+from diffulex.kernels.sampling import BEST, RESULTS, SETTINGS, Settings
 from diffulex.kernels.torch import TorchOps
-from diffulex.sampling import BEST, RESULTS, SETTINGS, Settings
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 """A kernel's result may differ from its twin's by this times 1 + |twin|, on inputs of unit scale."""
@@ -63,7 +63,7 @@ def random_batch(spans: Sequence[Span], page_size: int, generator: torch.Generat
         anchors=torch.minimum(positions, see - 1),
         starts=torch.tensor([0, *itertools.accumulate(lengths)]),
         page_table=table,
-        rows=torch.randperm(len(positions), generator=generator)[: (len(positions) + 1) // 2],
+        wanted=torch.randperm(len(positions), generator=generator)[: (len(positions) + 1) // 2],
         page_size=page_size,
         max_keys=int(see.max()),
     )
@@ -171,7 +171,7 @@ class Comparison:
         if branching:
             slots = (batch.page_table[..., None] * page_size + torch.arange(page_size)).flatten(1)
             hidden = batch.anchors - 1
-            batch = dataclasses.replace(batch, page_table=slots, page_size=1, hidden=hidden)
+            batch = dataclasses.replace(batch, page_table=slots, page_size=1, blind=hidden)
         moved = batch.to(self._device)
         attention, twin = self._ops.attention(moved, pool), self._twin.attention(batch, twin_pool)
 

@@ -10,7 +10,7 @@ from diffulex.loading.files import read_config
 from diffulex.loading.tensor_files import unwrapped
 from diffulex.models.architecture import Architecture
 from diffulex.models.config_file import ConfigFile
-from diffulex.models.info import AdapterInfo, Location
+from diffulex.models.inspected import AdapterInfo, Location
 
 if TYPE_CHECKING:
     from peft import LoraConfig

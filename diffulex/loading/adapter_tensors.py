@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from diffulex.errors import UsageError
+from diffulex.contract.errors import UsageError
 from diffulex.loading.checkpoint import Tensors
 from diffulex.loading.tensor_files import Stored
 from diffulex.models.architecture import Architecture

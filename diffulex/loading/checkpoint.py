@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from diffulex.errors import UsageError
+from diffulex.contract.errors import UsageError
 from diffulex.loading.files import read_config
 from diffulex.loading.hub import fetch
 from diffulex.loading.quantized import decoded
 from diffulex.loading.schemes import read_scheme
 from diffulex.loading.tensor_files import Stored, read_tensors, unwrapped
-from diffulex.models.info import Location
+from diffulex.models.inspected import Location
 from diffulex.models.source import Index, check_shape
 
 INDEX = "model.safetensors.index.json"

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from diffulex.errors import UsageError
+from diffulex.contract.errors import UsageError
 from diffulex.models.config_file import ConfigFile
 
 

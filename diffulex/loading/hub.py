@@ -8,8 +8,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from diffulex.errors import UsageError
-from diffulex.models.info import Location
+from diffulex.contract.errors import UsageError
+from diffulex.models.inspected import Location
 
 DEMO = Path(__file__).parents[1] / "demo"
 _WEIGHTS = (".safetensors", ".bin")

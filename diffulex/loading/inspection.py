@@ -7,25 +7,25 @@ from typing import Any, cast
 
 from torch import nn
 
-from diffulex import registry
-from diffulex.engine_options import DType, EngineOptions
-from diffulex.errors import UsageError, warn
+from diffulex.contract.engine_options import DType, EngineOptions
+from diffulex.contract.errors import UsageError, warn
 from diffulex.loading.adapter import ADAPTER_CONFIG, adapted_architecture, inspect_adapter
 from diffulex.loading.checkpoint import has_weights
 from diffulex.loading.files import read_config
 from diffulex.loading.hub import locate, locate_inside, short_name
-from diffulex.loading.modules import check_options, inspect_module
 from diffulex.loading.schemes import MODELOPT_CONFIG, read_scheme
 from diffulex.loading.special_tokens import resolve_mask, resolve_stops
 from diffulex.loading.tokenizer import TOKENIZER_FILES, read_tokenizer
+from diffulex.loading.torch_modules import check_options, inspect_module
 from diffulex.models.architecture import Architecture
 from diffulex.models.config_file import ConfigFile
 from diffulex.models.config_keys import check_unread
 from diffulex.models.families import FAMILIES, detect_family, family_named
 from diffulex.models.families.masked_lm import MASKED_LM
 from diffulex.models.family import Family
-from diffulex.models.info import AdapterInfo, Location, ModelInfo, Scheme
-from diffulex.models.module import ModuleArchitecture
+from diffulex.models.inspected import AdapterInfo, Location, ModelInfo, Scheme
+from diffulex.models.torch_module import ModuleArchitecture
+from diffulex.plugins import registry
 
 SMALL_FILES = ("config.json", "generation_config.json", MODELOPT_CONFIG, ADAPTER_CONFIG, *TOKENIZER_FILES)
 _DTYPES: dict[str, DType] = {"float32": "float32", "float16": "float16"}

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 
 import torch
 
-from diffulex.errors import warn
+from diffulex.contract.errors import warn
 from diffulex.kernels import Ops
 from diffulex.kernels.formats import Kind
 from diffulex.loading.checkpoint import open_adapter, open_checkpoint
 from diffulex.loading.lora import LoRA
 from diffulex.models.architecture import Architecture
 from diffulex.models.decoder import Decoder
-from diffulex.models.info import ModelInfo
+from diffulex.models.inspected import ModelInfo
 from diffulex.models.shard import WHOLE, Shard
 from diffulex.models.source import Adapter, Coded, TensorSource, some_of
 from diffulex.models.weights import Weights

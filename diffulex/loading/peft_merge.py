@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from diffulex.errors import UsageError
+from diffulex.contract.errors import UsageError
 from diffulex.loading.adapter import lora_config
 from diffulex.loading.tensor_files import Stored
-from diffulex.models.info import AdapterInfo
+from diffulex.models.inspected import AdapterInfo
 from diffulex.models.source import check_shape, some_of
 
 # The settings that choose modules or concern the whole model, switched off.

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from diffulex.errors import UsageError
+from diffulex.contract.errors import UsageError
 from diffulex.kernels.formats import Format, Kind, Planes
 from diffulex.loading.tensor_files import Stored
-from diffulex.models.info import Scheme
+from diffulex.models.inspected import Scheme
 from diffulex.models.source import Coded
 
 _PARTS = ("weight", "weight_packed", "weight_shape", "weight_scale", "weight_zero_point")

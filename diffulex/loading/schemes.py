@@ -6,7 +6,7 @@ from pathlib import Path
 
 from diffulex.loading.files import read_config
 from diffulex.models.config_file import ConfigFile
-from diffulex.models.info import Scheme
+from diffulex.models.inspected import Scheme
 
 MODELOPT_CONFIG = "hf_quant_config.json"
 _MODELOPT = {"NVFP4": Scheme("ModelOpt NVFP4", 4, ((1, 16),)), "FP8": Scheme("ModelOpt FP8", 8, ())}

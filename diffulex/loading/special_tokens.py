@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from diffulex.errors import UsageError, warn
+from diffulex.contract.errors import UsageError, warn
 from diffulex.models.config_file import ConfigFile
 from diffulex.models.family import Family
 

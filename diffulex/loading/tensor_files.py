@@ -15,7 +15,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from diffulex.errors import UsageError
+from diffulex.contract.errors import UsageError
 from diffulex.kernels.matrix import chunks
 from diffulex.loading.files import lfs_hint
 from diffulex.models.source import Coded

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from diffulex.errors import UsageError
+from diffulex.contract.errors import UsageError
 from diffulex.loading.files import read_config, read_json, read_text
 from diffulex.models.config_file import ConfigFile
 from diffulex.models.families.masked_lm import is_masked_lm
-from diffulex.models.info import Location, ModelInfo
+from diffulex.models.inspected import Location, ModelInfo
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from diffulex.errors import UsageError
+from diffulex.contract.errors import UsageError
 from diffulex.loading.adapter import ADAPTER_CONFIG, adapter_info, inspect_adapter
 from diffulex.loading.checkpoint import Tensors, has_weights, open_adapter, open_checkpoint
 from diffulex.loading.files import read_config
@@ -23,7 +23,7 @@ from diffulex.loading.tensor_files import Stored, unwrapped
 from diffulex.models.config_file import ConfigFile
 from diffulex.models.decoder import Decoder
 from diffulex.models.families import family_named
-from diffulex.models.info import AdapterInfo, Location, ModelInfo
+from diffulex.models.inspected import AdapterInfo, Location, ModelInfo
 from diffulex.models.source import check_shape, some_of
 
 Source = str | os.PathLike[str] | nn.Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]

@@ -10,12 +10,12 @@ from diffulex.models.architecture import (
     SoftmaxRouting,
     TensorNames,
 )
-from diffulex.models.blocks import Build
 from diffulex.models.config_file import ConfigFile
 from diffulex.models.decoder import Decoder
 from diffulex.models.families import family_named
 from diffulex.models.families.llama import llama_layout
 from diffulex.models.family import Family
+from diffulex.models.parts import Build
 from diffulex.models.rope import read_rope
 from diffulex.models.weights import Submatrix
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from diffulex.errors import UsageError
+from diffulex.contract.errors import UsageError
 from diffulex.models.rope import Rope
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from diffulex.errors import UsageError
+from diffulex.contract.errors import UsageError
 
 _REQUIRED: Any = object()
 

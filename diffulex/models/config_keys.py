@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
-from diffulex.errors import warn
+from diffulex.contract.errors import warn
 from diffulex.models.config_file import ConfigFile
 
 _INERT = (

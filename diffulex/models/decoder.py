@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
-from diffulex.errors import warn
+from diffulex.contract.errors import warn
 from diffulex.kernels import Attention, AttentionShape, Ops
 from diffulex.kernels.batch import Batch
 from diffulex.models.adapters import LoRALinear, Switch
 from diffulex.models.architecture import Architecture
-from diffulex.models.blocks import AddNorm, Build, Pass
 from diffulex.models.fusion import Fusion
 from diffulex.models.layers import Layer, SandwichLayer, SelfConditioning
+from diffulex.models.parts import AddNorm, Build, Pass
 from diffulex.models.rope import Rope
 from diffulex.models.weights import Places, Submatrix, Weights
 
@@ -102,10 +102,10 @@ class Decoder(nn.Module):
         self._rope_of_layer = [ropes.index(layer.attention.rope) for layer in architecture.layers]
 
     def forward(self, batch: Batch, attention: Attention, entering: Entering | None = None) -> Tensor:
-        """The final, normed hidden states of `batch.rows`, in that order."""
+        """The final, normed hidden states of `batch.wanted`, in that order."""
         if batch.adapters is None:
             return self._hidden(batch, attention, entering)
-        wanted = batch.adapters[batch.rows]
+        wanted = batch.adapters[batch.wanted]
         with self._switched(self._every_row, batch.adapters), self._switched(self._wanted_rows, wanted):
             return self._hidden(batch, attention, entering)
 
@@ -119,7 +119,7 @@ class Decoder(nn.Module):
         for index in range(len(fused), len(by_layer)):
             if entering:
                 entering(index, x, residual)
-            rows = batch.rows if index == len(by_layer) - 1 else None
+            rows = batch.wanted if index == len(by_layer) - 1 else None
             step = Pass(attention, by_layer[index], batch.is_soft, rows, gains[self._rope_of_layer[index]])
             x, residual = self.layers[index](x, residual, step)
         return self.norm(x, residual)[0]

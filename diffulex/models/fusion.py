@@ -9,8 +9,8 @@ from torch import nn
 
 from diffulex.kernels import DenseLayer, Ops
 from diffulex.models.adapters import LoRALinear
-from diffulex.models.blocks import MLP, AddNorm, SelfAttention
 from diffulex.models.layers import Layer
+from diffulex.models.parts import MLP, AddNorm, SelfAttention
 
 
 class Fusion:

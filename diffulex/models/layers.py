@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from diffulex.models.architecture import BlockRouting, SandwichSpec
-from diffulex.models.blocks import MLP, AddNorm, Build, Pass, RMSNorm, SelfAttention
 from diffulex.models.moe import MixtureOfExperts
+from diffulex.models.parts import MLP, AddNorm, Build, Pass, RMSNorm, SelfAttention
 
 
 class Layer(nn.Module):

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from diffulex.kernels.linear import Experts
 from diffulex.models.architecture import BlockRouting, ExpertsSpec, GroupedRouting, ScaledRouting, SoftmaxRouting
-from diffulex.models.blocks import GATED, MLP, Build, gated_parts
+from diffulex.models.parts import GATED, MLP, Build, gated_parts
 from diffulex.models.weights import Submatrix
 
 

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from diffulex.errors import UsageError
+from diffulex.contract.errors import UsageError
 from diffulex.kernels.formats import Format, Planes
 from diffulex.models.adapters import Factor, Size
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from diffulex.errors import UsageError
+from diffulex.contract.errors import UsageError
 from diffulex.kernels.formats import Format, Kind
 from diffulex.kernels.matrix import Matrix, Tiled, chunks, frozen
 from diffulex.models.adapters import OWN, LoRALinear

@@ -6,7 +6,7 @@ The imports wait until they are needed, since the process that drives Ray comes 
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from diffulex.errors import UsageError
+from diffulex.contract.errors import UsageError
 
 if TYPE_CHECKING:
     from diffulex.config import Config
@@ -20,7 +20,7 @@ def start_backend(config: "Config", tokenizer: Any) -> "Backend":
     if not all(find_spec(name) for name in ("ray", "cloudpickle")):
         raise UsageError("data_parallel_size and ray_address need Ray. Run `pip install 'diffulex[ray]'`.")
 
-    from diffulex.engine.fit import check_weights_fit
+    from diffulex.engine.run.weights_fit import check_weights_fit
     from diffulex.parallel.data.dispatch import Replicas
     from diffulex.parallel.data.link import RayLink
     from diffulex.parallel.devices import check_devices
@@ -34,9 +34,9 @@ def start_backend(config: "Config", tokenizer: Any) -> "Backend":
 def start_engine(config: "Config", tokenizer: Any) -> "Engine":
     """One copy of the model, on `tensor_parallel_size` devices."""
     from diffulex.engine.engine import Engine
-    from diffulex.engine.fit import check_weights_fit
-    from diffulex.engine.module_runner import ModuleRunner
-    from diffulex.engine.runner import Runner
+    from diffulex.engine.run.module_runner import ModuleRunner
+    from diffulex.engine.run.runner import Runner
+    from diffulex.engine.run.weights_fit import check_weights_fit
 
     if config.options.tensor_parallel_size == 1:
         check_weights_fit(config)

@@ -6,7 +6,7 @@ import os
 import torch
 
 from diffulex.config import Config
-from diffulex.errors import UsageError
+from diffulex.contract.errors import UsageError
 
 _PROCESSES_PER_CORE = 4
 """Sharing cores is fine for trying a setup out. More than this is a slip that would exhaust the memory."""

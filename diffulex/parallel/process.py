@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import psutil
 
-from diffulex.errors import UsageError, WorkerError
+from diffulex.contract.errors import UsageError, WorkerError
 
 _ORPHAN_CHECK_SECONDS = 0.2
 

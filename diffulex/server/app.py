@@ -7,7 +7,7 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from diffulex.compat import server_routes as original
-from diffulex.errors import UsageError
+from diffulex.contract.errors import UsageError
 from diffulex.profiler import Profiler, check_prefix
 from diffulex.server import openai, playground, schema, tokens
 from diffulex.server.body import Body

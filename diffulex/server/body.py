@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from diffulex import registry
-from diffulex.chat import ChatOptions
-from diffulex.errors import UsageError, advice, unknown
-from diffulex.options import Checked, Option, option, options_of
-from diffulex.params import PYTHON_ONLY, SamplingParams, each_answer
+from diffulex.contract.errors import UsageError, advice, unknown
+from diffulex.contract.options import Checked, Option, option, options_of
+from diffulex.contract.params import PYTHON_ONLY, SamplingParams, each_answer
+from diffulex.plugins import registry
 from diffulex.server.encoding import DEEPEST, is_within
 from diffulex.server.errors import HttpError, invalid
 from diffulex.server.service import Order, Service
+from diffulex.text.chat import ChatOptions
 
 _MOST_FIELDS = 128
 MODEL = Option("model", str, None, True, (), "One of /v1/models. A server without adapters takes any name.")

@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
 
-from diffulex.outputs import FinishReason, Output
-from diffulex.params import SamplingParams
-from diffulex.sequence import Sample
+from diffulex.contract.outputs import FinishReason, Output
+from diffulex.contract.params import SamplingParams
+from diffulex.contract.sequence import Sample
 from diffulex.server.errors import HttpError
 
 Watch = Literal["ending", "text", "steps"]

@@ -2,12 +2,12 @@
 
 from collections.abc import AsyncIterator
 
-from diffulex.engine.stopping import Decode
-from diffulex.options import Option
+from diffulex.contract.options import Option
 from diffulex.server.body import Body
 from diffulex.server.call import Call, Snapshot, Watch
 from diffulex.server.encoding import Encoder
 from diffulex.server.responses import Json
+from diffulex.text.stopping import Decode
 
 STREAM_MODE = Option(
     "stream_mode", str, "denoise", True, ("denoise", "block_append"), "Stream each denoising step, or settled text."

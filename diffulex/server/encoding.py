@@ -8,13 +8,13 @@ from typing import Any
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from diffulex.chat import ChatError, ChatOptions, ChatTemplate
 from diffulex.config import Config
-from diffulex.engine.intake import require_infilling
-from diffulex.errors import UsageError
-from diffulex.params import SamplingParams
-from diffulex.prompts import encode_text, with_suffix
+from diffulex.contract.errors import UsageError
+from diffulex.contract.params import SamplingParams
+from diffulex.engine.schedule.intake import require_infilling
 from diffulex.server.errors import invalid
+from diffulex.text.chat import ChatError, ChatOptions, ChatTemplate
+from diffulex.text.prompts import encode_text, with_suffix
 
 logger = logging.getLogger("diffulex")
 

@@ -7,7 +7,7 @@ import logging
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from diffulex.errors import UsageError
+from diffulex.contract.errors import UsageError
 from diffulex.server.errors import REJECTIONS, HttpError, unless
 from diffulex.server.responses import json_response
 from diffulex.server.service import Service

@@ -3,7 +3,7 @@
 import sys
 
 from diffulex.cli import serve
-from diffulex.mishaps import run_command
+from diffulex.console.mishaps import run_command
 
 
 def main() -> int:

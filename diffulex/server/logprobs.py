@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from diffulex.options import Option
-from diffulex.sequence import Sample
+from diffulex.contract.options import Option
+from diffulex.contract.sequence import Sample
 from diffulex.server.body import Body
 from diffulex.server.call import Snapshot
 from diffulex.server.encoding import Encoder

@@ -8,15 +8,15 @@ from typing import Any
 
 from starlette.responses import Response
 
-from diffulex.chat import ChatOptions
-from diffulex.options import Option, options_of
-from diffulex.params import SamplingParams
+from diffulex.contract.options import Option, options_of
+from diffulex.contract.params import SamplingParams
 from diffulex.server.body import MODEL, Body
 from diffulex.server.call import Call, Snapshot
 from diffulex.server.errors import invalid
 from diffulex.server.logprobs import Asked, TokenFields
 from diffulex.server.responses import Json, event_stream, json_response, new_id
 from diffulex.server.service import Order, Service
+from diffulex.text.chat import ChatOptions
 
 N = options_of(SamplingParams)["n"]
 MAX_COMPLETION_TOKENS = Option("max_completion_tokens", int, None, True, (), "The same as max_tokens.", low=1)

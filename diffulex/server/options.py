@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from diffulex.errors import UsageError
-from diffulex.options import Checked, option
+from diffulex.contract.errors import UsageError
+from diffulex.contract.options import Checked, option
 
 _SHORTEST_WAIT = 0.001
 

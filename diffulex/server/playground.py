@@ -9,14 +9,14 @@ from typing import Any
 
 from starlette.responses import HTMLResponse, Response
 
-from diffulex import registry
-from diffulex.engine.stopping import Decode, Detokenizer
-from diffulex.errors import UsageError
-from diffulex.options import Option, options_of
+from diffulex.contract.errors import UsageError
+from diffulex.contract.options import Option, options_of
+from diffulex.plugins import registry
 from diffulex.server.body import Body, sampling_options
 from diffulex.server.call import Call, Snapshot
 from diffulex.server.responses import Json, event_stream, json_response
 from diffulex.server.service import Service
+from diffulex.text.stopping import Decode, Detokenizer
 
 _PAGE = resources.files(__package__).joinpath("playground.html").read_text(encoding="utf-8")
 _POLICY = (

@@ -15,8 +15,8 @@ from types import FrameType
 import uvicorn
 
 from diffulex.api import Diffulex
-from diffulex.errors import UsageError, warn
-from diffulex.logs import borrowed_logger
+from diffulex.console.logs import borrowed_logger
+from diffulex.contract.errors import UsageError, warn
 from diffulex.profiler import Profiler
 from diffulex.server.app import create_app
 from diffulex.server.errors import HttpError

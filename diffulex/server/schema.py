@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from importlib import metadata
 
-from diffulex import registry
-from diffulex.options import Option, options_of
+from diffulex.contract.options import Option, options_of
+from diffulex.plugins import registry
 from diffulex.server import logprobs, openai
 from diffulex.server.body import ADD_SPECIAL_TOKENS, MODEL, SUFFIX, Delivery, chat_options, sampling_options
 from diffulex.server.denoising import STREAM_MODE

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 from diffulex.api import Diffulex
-from diffulex.errors import UsageError
-from diffulex.outputs import Stats
-from diffulex.params import SamplingParams
+from diffulex.contract.errors import UsageError
+from diffulex.contract.outputs import Stats
+from diffulex.contract.params import SamplingParams
 from diffulex.profiler import Profiler
 from diffulex.server.call import Call, Snapshot, Watch
 from diffulex.server.encoding import Encoder

@@ -2,13 +2,13 @@
 
 from starlette.responses import Response
 
-from diffulex.errors import UsageError
-from diffulex.prompts import encode_prompt
+from diffulex.contract.errors import UsageError
 from diffulex.server import openai
 from diffulex.server.body import ADD_SPECIAL_TOKENS, Body
 from diffulex.server.errors import invalid
 from diffulex.server.responses import json_response
 from diffulex.server.service import Service
+from diffulex.text.prompts import encode_prompt
 
 
 async def tokenize(body: Body, service: Service) -> Response:

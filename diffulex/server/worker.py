@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from diffulex.api import Diffulex
-from diffulex.errors import UsageError
-from diffulex.outputs import Output, Stats
-from diffulex.params import SamplingParams
+from diffulex.contract.errors import UsageError
+from diffulex.contract.outputs import Output, Stats
+from diffulex.contract.params import SamplingParams
 from diffulex.profiler import Profiler
-from diffulex.prompts import Prompt
 from diffulex.server.call import Call, Snapshot
 from diffulex.server.errors import HttpError
+from diffulex.text.prompts import Prompt
 
 T = TypeVar("T")
 Update = tuple[Call, int, Snapshot]

@@ -7,10 +7,10 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from diffulex.errors import UsageError
-from diffulex.outputs import Output
-from diffulex.prompts import Prompt, text_around
-from diffulex.sequence import Write
+from diffulex.contract.errors import UsageError
+from diffulex.contract.outputs import Output
+from diffulex.contract.sequence import Write
+from diffulex.text.prompts import Prompt, text_around
 
 __all__ = ["to_record", "write_html"]
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from diffulex import Forward, Need, Sequence, option
-from diffulex.engine_options import MAX_BLOCK_SIZE
+from diffulex.contract.engine_options import MAX_BLOCK_SIZE
 
 from .blocks import Blocks, BlockStatus, Blockwise
 

@@ -5,11 +5,13 @@ import re
 
 from diffulex.bench.config.search import CONFIGS, names_in
 from diffulex.bench.config.settings import EvalOptions
-from diffulex.options import options_of
+from diffulex.contract.options import options_of
 from support import ROOT
 from support.bench import CHOICE_TASK, lines, samples, summary
 
-COOKBOOK, FORMATS = ((ROOT / "docs" / name).read_text() for name in ("cookbook/benchmark.md", "formats.md"))
+PAGES = ("benchmark", "data", "scores", "sweeps")
+COOKBOOK = "".join((ROOT / "docs" / "cookbook" / f"{name}.md").read_text() for name in PAGES)
+FORMATS = (ROOT / "docs" / "formats.md").read_text()
 
 
 def test_every_option_and_task_is_listed_and_the_example_config_runs(bench):

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 import pytest
 
-from diffulex import Forward, Hook, registry
+from diffulex import Forward, Hook
 from diffulex.check import CheckFailed, check_strategy
 from diffulex.cli import main
+from diffulex.plugins import registry
 from diffulex.strategies.block import BlockDiffusion
 from diffulex.strategies.fast_dllm_v1 import FastDLLMv1
 from diffulex.strategies.multi_bd import MultiBD

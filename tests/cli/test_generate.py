@@ -10,8 +10,8 @@ import pytest
 from diffulex import SamplingParams
 from diffulex.cli import main
 from diffulex.cli.live import View
-from diffulex.outputs import Output
-from diffulex.terminal import INERT, printable
+from diffulex.console.terminal import INERT, printable
+from diffulex.contract.outputs import Output
 from support import GOLDEN, checkpoint, load
 from support.models import copy_of, edit_json
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from diffulex import Diffulex, SamplingParams, UsageError
-from diffulex.engine.runner import Runner
+from diffulex.engine.run.runner import Runner
 from support import MASK, answer, engine_of, load, preempt
 from support.gemma_oracle import build_gemma
 from support.pairs import VARIANTS, params

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from diffulex import Diffulex, SamplingParams, UsageError
-from diffulex.engine import graphs as graphs_module
-from diffulex.engine import runner as runner_module
-from diffulex.engine.graphs import Graphs
+from diffulex.engine.run import graphs as graphs_module
+from diffulex.engine.run import runner as runner_module
+from diffulex.engine.run.graphs import Graphs
 from diffulex.kernels.selfcheck import KernelError, random_batch
 from support import DECODE_FILES, adapter, answer, decode_file, load, load_for, run_golden
 from support.gemma_oracle import build_gemma
@@ -119,7 +119,7 @@ def test_a_replay_leaves_nothing_for_the_next_and_spoils_no_earlier_output(runne
     soft, plain, no_rows = some_batch((0, 9), (2, 9)), some_batch((0, 11)), some_batch((0, 12))
     soft.soft, soft.is_soft = torch.randn(16, 64), torch.arange(16) % 2 == 0
     soft.soft[1::2] = torch.nan
-    no_rows.rows = no_rows.rows[:0]
+    no_rows.wanted = no_rows.wanted[:0]
     got, expected = ([runner.forward(batch) for batch in (soft, plain, no_rows, soft)] for runner in runners)
     assert replayed == [True] * 4
     torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4)

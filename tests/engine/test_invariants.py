@@ -6,7 +6,8 @@ import random
 
 import pytest
 
-from diffulex import Diffulex, SamplingParams, registry
+from diffulex import Diffulex, SamplingParams
+from diffulex.plugins import registry
 from support import MASK, answer, drain, engine_of, load, preempt
 from support.gemma_oracle import build_gemma
 from support.pairs import ON_MODEL, VARIANTS, every_pair, params

@@ -3,10 +3,10 @@ import pytest
 import torch
 
 from diffulex import SamplingParams
-from diffulex.engine import memory
-from diffulex.engine.runner import Runner
-from diffulex.engine_options import MAX_BLOCK_SIZE
-from diffulex.errors import UsageError
+from diffulex.contract.engine_options import MAX_BLOCK_SIZE
+from diffulex.contract.errors import UsageError
+from diffulex.engine.run import pool_size as memory
+from diffulex.engine.run.runner import Runner
 from diffulex.kernels import AttentionShape, Pool
 from diffulex.kernels.pool import page_bytes
 from support import load

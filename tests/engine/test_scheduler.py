@@ -64,7 +64,7 @@ def test_only_predicted_rows_reach_the_head():
     llm = load("sdar")
     batches = record_batches(llm)
     llm.generate([TEXT[:9]], params("block", max_tokens=3, options={"accept_threshold": None, "steps_per_block": 4}))
-    assert [(len(batch.ids), len(batch.rows)) for batch in batches] == [(12, 3), (4, 2), (4, 1)]
+    assert [(len(batch.ids), len(batch.wanted)) for batch in batches] == [(12, 3), (4, 2), (4, 1)]
 
 
 def test_a_quick_request_does_not_wait_and_a_newcomer_joins_the_next_forward():

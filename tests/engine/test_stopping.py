@@ -8,8 +8,8 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from diffulex import SamplingParams
-from diffulex.engine.stopping import Detokenizer, Stopper
-from diffulex.outputs import Output
+from diffulex.contract.outputs import Output
+from diffulex.text.stopping import Detokenizer, Stopper
 from support import EOS, checkpoint
 
 TOKENIZER = Tokenizer.from_file(checkpoint("sdar") + "/tokenizer.json")

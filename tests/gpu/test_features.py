@@ -170,7 +170,7 @@ def test_graphs_follow_updated_weights_through_sleep(device, tmp_path):
 
 @pytest.mark.gpu
 def test_an_engine_outlives_the_graphs_of_many_others():
-    from diffulex.engine.graphs import cuda_recorder
+    from diffulex.engine.run.graphs import cuda_recorder
 
     x = torch.ones(64, 4096, device="cuda")
     with on("cuda", "sdar") as llm:

@@ -19,8 +19,8 @@ from triton.backends.compiler import GPUTarget
 from diffulex.kernels import AttentionShape, Experts, Format, HeadNorms, Linear, Matrix, Pool
 from diffulex.kernels.gpu import TritonOps
 from diffulex.kernels.gpu.card import Card
+from diffulex.kernels.sampling import Settings
 from diffulex.kernels.selfcheck import random_batch
-from diffulex.sampling import Settings
 
 SDAR, DREAM, GEMMA_SLIDING, GEMMA_FULL = (32, 8, 128), (28, 4, 128), (16, 8, 256), (16, 2, 512)
 """Heads, K/V heads and their size."""
@@ -75,7 +75,7 @@ def attend(ops, dtype, span, heads, window=None, page_size=32, kv_dtype="auto", 
     """Head counts are run-time values to the attention kernel, so one binary serves all models of a head size."""
     shape = AttentionShape(scale=1.0, window=window, heads=heads[0], kv_heads=heads[1], head_dim=heads[2])
     batch, pages = random_batch([span], page_size, torch.Generator())
-    batch.hidden = batch.anchors if captured else None
+    batch.blind = batch.anchors if captured else None
     attention = ops.attention(batch, Pool([shape], pages, page_size, dtype, torch.device("cpu"), kv_dtype))
     queries, values = torch.zeros(len(batch.ids), shape.heads, shape.head_dim, dtype=dtype), shape.head_dim < 512
     if write:

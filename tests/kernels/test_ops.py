@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from diffulex.errors import UsageError
+from diffulex.contract.errors import UsageError
 from diffulex.kernels import AttentionShape, Experts, HeadNorms, Pool, select_ops
 from diffulex.kernels import torch as torch_ops
 from diffulex.kernels.selfcheck import random_batch
@@ -36,7 +36,7 @@ def dense_attention(batch, shape, queries, stored):
     for row, query in enumerate(queries.double()):
         slots = slots_of(batch, int((batch.starts <= row).sum()) - 1, int(batch.see[row]))
         first = max(0, int(batch.anchors[row]) - shape.window + 1) if shape.window else 0
-        blind = -1 if batch.hidden is None else int(batch.hidden[row])
+        blind = -1 if batch.blind is None else int(batch.blind[row])
         slots = slots[[key for key in range(first, len(slots)) if key != blind]]
         keys, values = stored[:, :, slots].double().repeat_interleave(shape.heads // shape.kv_heads, 1)
         out.append(
@@ -56,7 +56,7 @@ def check_attention(ops, device, shape, batch, pages):
     pool.layers[0].copy_(stored)
     attention, expected = ops.attention(batch.to(device), pool), dense_attention(batch, shape, queries, stored)
     close(attention.read(0, queries.to(device)), expected)
-    close(attention.read(0, queries.to(device), wanted_only=True), expected[batch.rows])
+    close(attention.read(0, queries.to(device), wanted_only=True), expected[batch.wanted])
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -79,7 +79,7 @@ def check_random_attention(ops, rng, longest):
     starts = [rng.choice([0, rng.randrange(longest)]) for _ in range(rng.choice([1, 3, 9]))]
     spans = [(start, start + rng.choice([1, 3, 4, 13])) for start in starts]
     batch, pages = random_batch(spans, rng.choice([1, 4, 64]), torch.default_generator)
-    batch.rows = torch.randint(len(batch.ids), (rng.choice([0, 1, 20]),))
+    batch.wanted = torch.randint(len(batch.ids), (rng.choice([0, 1, 20]),))
     heads, kv_heads = rng.choice([(2, 2), (7, 1), (6, 2)])
     shape = AttentionShape(heads=heads, kv_heads=kv_heads, head_dim=8, scale=0.3, window=rng.choice([None, 1, 6]))
     check_attention(ops, torch.device("cpu"), shape, batch, pages)
@@ -94,7 +94,7 @@ def test_block_causal_attention_after_prefixes(ops, device, block):
 
 def test_a_hidden_key_and_a_table_of_slots(ops, device):
     batch, pages = random_batch([(0, 20), (110, 117), (5, 6)], 1, torch.manual_seed(0))
-    batch.hidden = torch.randint(-1, 200, batch.see.shape).remainder(batch.see + 1).where(batch.see > 1, -1)
+    batch.blind = torch.randint(-1, 200, batch.see.shape).remainder(batch.see + 1).where(batch.see > 1, -1)
     check_attention(ops, device, AttentionShape(heads=4, kv_heads=2, head_dim=16, scale=0.25), batch, pages)
 
 
@@ -102,7 +102,7 @@ def test_rows_see_past_their_span_from_a_shared_anchor(ops, device):
     batch, pages = random_batch([(30, 60)], 8, torch.manual_seed(0))
     rows = {name: getattr(batch, name)[:8] for name in ("ids", "positions", "slots")}
     bounds = {"see": torch.full((8,), 60), "anchors": torch.full((8,), 30), "starts": torch.tensor([0, 8])}
-    batch = dataclasses.replace(batch, **rows, **bounds, rows=torch.tensor([7, 0, 7]), max_keys=60)
+    batch = dataclasses.replace(batch, **rows, **bounds, wanted=torch.tensor([7, 0, 7]), max_keys=60)
     check_attention(ops, device, AttentionShape(heads=2, kv_heads=1, head_dim=16, scale=1.0, window=12), batch, pages)
 
 

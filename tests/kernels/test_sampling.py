@@ -11,9 +11,9 @@ import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from diffulex import Wants
+from diffulex.kernels.sampling import Draw, Settings
 from diffulex.kernels.selfcheck import Comparison
 from diffulex.samplers.alignment import NoShiftSampler
-from diffulex.sampling import Draw, Settings
 from support import draws
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, for inf - inf in the interpreter

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from diffulex.errors import DiffulexWarning, UsageError
+from diffulex.contract.errors import DiffulexWarning, UsageError
 from diffulex.loading import checkpoint, tensor_files
 from support.models import (
     ADAPTERS,

@@ -5,11 +5,11 @@ import sys
 
 import pytest
 
-from diffulex.errors import DiffulexWarning, UsageError
+from diffulex.contract.errors import DiffulexWarning, UsageError
 from support import OUTSIDE_DATA
 from support.models import ADAPTERS, CHECKPOINTS, copy_of, copy_tokenizer, edit_json, inspect
 
-pytestmark = pytest.mark.filterwarnings("error::diffulex.errors.DiffulexWarning")
+pytestmark = pytest.mark.filterwarnings("error::diffulex.DiffulexWarning")
 
 
 @pytest.mark.parametrize(

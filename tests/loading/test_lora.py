@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from diffulex.errors import DiffulexWarning, UsageError
+from diffulex.contract.errors import DiffulexWarning, UsageError
 from support.models import (
     ADAPTERS,
     CHECKPOINTS,
@@ -19,7 +19,7 @@ from support.models import (
     some_ids,
 )
 
-pytestmark = pytest.mark.filterwarnings("error::diffulex.errors.DiffulexWarning")
+pytestmark = pytest.mark.filterwarnings("error::diffulex.DiffulexWarning")
 
 DREAM = CHECKPOINTS / "dream"
 Q = "base_model.model.model.layers.0.self_attn.q_proj"

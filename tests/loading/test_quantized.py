@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file
 
 from diffulex import Diffulex, SamplingParams
-from diffulex.engine_options import EngineOptions
-from diffulex.errors import DiffulexWarning, UsageError
+from diffulex.contract.engine_options import EngineOptions
+from diffulex.contract.errors import DiffulexWarning, UsageError
 from diffulex.kernels import Matrix, select_ops
 from diffulex.loading import Shard, load_model
 from diffulex.loading.random_checkpoint import tensor_sizes

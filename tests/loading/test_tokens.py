@@ -5,11 +5,11 @@ import pytest
 from tokenizers import Tokenizer, pre_tokenizers
 from transformers import AutoTokenizer
 
-from diffulex.errors import DiffulexWarning, UsageError
+from diffulex.contract.errors import DiffulexWarning, UsageError
 from diffulex.loading import load_tokenizer
 from support.models import CHECKPOINTS, GOLDEN, copy_of, edit_json, inspect
 
-pytestmark = pytest.mark.filterwarnings("error::diffulex.errors.DiffulexWarning")
+pytestmark = pytest.mark.filterwarnings("error::diffulex.DiffulexWarning")
 
 DREAM_BPE = GOLDEN / "tokenizers" / "dream-bpe"
 

@@ -13,7 +13,7 @@ from support.models import ADAPTERS, CHECKPOINTS, copy_of, edit_json, edit_tenso
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::UserWarning:peft"),
-    pytest.mark.filterwarnings("error::diffulex.errors.DiffulexWarning"),
+    pytest.mark.filterwarnings("error::diffulex.DiffulexWarning"),
 ]
 GREEDY = SamplingParams(0, 12, ignore_eos=True)
 STOCK = {"sdar": "qwen3", "a2d-qwen3": "qwen3", "fast-dllm-v2": "qwen2", "sdar-moe": "qwen3_moe"}

@@ -25,7 +25,7 @@ class Noise:
 @pytest.mark.parametrize("rows", [[], [7, 0, 7, 23]])
 def test_only_the_wanted_rows_come_back_in_their_order(name, rows):
     model, ids = load_golden(name), some_ids()
-    wanted = logits_of(model, ids, rows=torch.tensor(rows, dtype=torch.long))
+    wanted = logits_of(model, ids, wanted=torch.tensor(rows, dtype=torch.long))
     torch.testing.assert_close(wanted, logits_of(model, ids)[rows], atol=5e-4, rtol=0)
 
 
@@ -77,7 +77,7 @@ def test_a_forward_reads_no_values_on_the_host(name, tmp_path):
     )
     weights = Weights(Noise(), torch.device("meta"), torch.float32, Shard())
     model = Decoder(inspect(tmp_path if name == "gemma" else CHECKPOINTS / name).architecture, weights, ops)
-    batch = one_request(some_ids(), soft=torch.zeros(24, 64), is_soft=torch.arange(24) > 9, rows=torch.arange(5))
+    batch = one_request(some_ids(), soft=torch.zeros(24, 64), is_soft=torch.arange(24) > 9, wanted=torch.arange(5))
     vars(batch).update({key: value.to("meta") for key, value in vars(batch).items() if torch.is_tensor(value)})
 
     def read(layer, queries, wanted_only=False):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from diffulex.errors import UsageError
+from diffulex.contract.errors import UsageError
 from support.gemma_oracle import CANVAS, TEXT_CONFIG, build_gemma
 from support.models import copy_of, edit_json, inspect, load, logits_of, some_ids
 
@@ -21,7 +21,7 @@ def canvas_logits(model, context, canvas, signal):
     soft = torch.cat([torch.full((len(context), 64), torch.nan), signal])
     see = torch.where(is_soft, len(ids), positions + 1)
     anchors = positions.clamp(max=len(context))
-    return logits_of(model, ids, see, anchors=anchors, soft=soft, is_soft=is_soft, rows=positions[is_soft])
+    return logits_of(model, ids, see, anchors=anchors, soft=soft, is_soft=is_soft, wanted=positions[is_soft])
 
 
 @pytest.mark.parametrize("length", [5, 11, 12, 13, 30])

@@ -30,7 +30,7 @@ from support import (
 )
 from support.models import CHECKPOINTS, copy_of, edit_json, edit_tensors
 
-pytestmark = pytest.mark.filterwarnings("error::diffulex.errors.DiffulexWarning")
+pytestmark = pytest.mark.filterwarnings("error::diffulex.DiffulexWarning")
 FILES = ["indel.llada22", "wedlm.wedlm", "seeded_block.nemotron-diffusion", "self_speculation.nemotron-diffusion"]
 FAMILIES = ["a2d-llama", "a2d-qwen2", "llada-moe", "llada22", "nemotron-diffusion", "wedlm", "wedlm-qwen2"]
 DELETE, SPLIT = 314, 315

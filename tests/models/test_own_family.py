@@ -9,9 +9,10 @@ from importlib import metadata
 import pytest
 import torch
 
-from diffulex import Diffulex, SamplingParams, UsageError, registry
+from diffulex import Diffulex, SamplingParams, UsageError
 from diffulex.check import CheckFailed, check_family
 from diffulex.cli import main
+from diffulex.plugins import registry
 from support import ROOT
 from support.models import CHECKPOINTS, copy_of, edit_json, edit_tensors, inspect
 

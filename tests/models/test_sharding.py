@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from diffulex.errors import UsageError
+from diffulex.contract.errors import UsageError
 from diffulex.kernels import select_ops
 from diffulex.loading import Shard, build_model
 from diffulex.models.source import StateDict

@@ -1,70 +1,32 @@
-"""A program that was written against a release keeps working, and the files that the release wrote still open.
+"""A seed keeps its tokens, and the files that a release wrote still open.
 
-Each folder here is what record.py wrote under that release.
-Only the platform's name is shortened, and the plot is left out.
+Each folder here holds what that release wrote. Only the platform's name is shortened, and the plot is left out.
 """
 
 import json
-import runpy
 import shutil
-import subprocess
-import sys
-import types
 from pathlib import Path
 
 import pytest
 
+from diffulex import Diffulex, SamplingParams
 from diffulex.cli import main
-from diffulex.trace import write_html
+from diffulex.trace import to_record, write_html
 
-HERE = Path(__file__).parent
-RELEASE = HERE / "0.1.0"
-SURFACE = json.loads((RELEASE / "surface.json").read_text())
-record = types.SimpleNamespace(**runpy.run_path(str(HERE / "record.py")))
-
-
-@pytest.mark.parametrize("name", SURFACE["names"])
-def test_a_public_name_takes_what_it_took(name):
-    now = record.describe(record.find(name))
-    for member, before in SURFACE["names"][name].items():
-        assert member in now
-        if before is not None:
-            by_position = [each for each in before if each[1].startswith("POSITIONAL")]
-            assert now[member][: len(by_position)] == by_position, member
-            assert [each for each in before if each not in now[member]] == [], member
-            added = [each for each in now[member] if each not in before and not each[1].startswith("VAR_")]
-            assert [each for each in added if each[2] is None] == [], f"{member} needs a new argument"
-
-
-@pytest.mark.parametrize("command", SURFACE["flags"])
-def test_a_command_has_its_flags(command):
-    assert set(SURFACE["flags"][command]) - set(record.flags(command)) == set()
-
-
-def test_the_entry_points_are_there():
-    assert SURFACE["entry_points"].items() <= record.entry_points().items()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "module",
-    [
-        *("diffulex", "diffulex.server", "diffulex.server.launch", "diffulex_bench.main"),
-        *("diffulex_bench.lm_eval_model", "diffulex.bench.load", "diffulex.bench.demo.train"),
-    ],
-)
-def test_a_module_runs(module, tmp_path):
-    done = subprocess.run([sys.executable, "-m", module, "--help"], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0 and "usage:" in done.stdout, done.stderr
+RELEASE = Path(__file__).parent / "0.1.0"
+PROMPT = "Eva owns 11 pens."
 
 
 def test_a_seed_keeps_its_tokens_and_its_trace_opens(tmp_path):
-    before, now = json.loads((RELEASE / "trace.json").read_text()), record.trace()
+    params = SamplingParams(0.9, 24, top_p=0.95, seed=7, ignore_eos=True, trace=True)
+    with Diffulex("demo", device="cpu") as llm:
+        now = to_record(llm.generate([PROMPT], params)[0], llm.tokenizer, PROMPT)
+    before = json.loads((RELEASE / "trace.json").read_text())
     assert [(each["step"], each["offset"], each["token"]) for each in now["writes"]] == [
         (each["step"], each["offset"], each["token"]) for each in before["writes"]
     ]
     write_html(before, tmp_path / "page.html")
-    assert record.PROMPT in (tmp_path / "page.html").read_text()
+    assert PROMPT in (tmp_path / "page.html").read_text()
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_leaves
 
 from diffulex import Prediction, Wants
 from diffulex.kernels import select_ops
+from diffulex.kernels.sampling import BEST, RESULTS, Draw
 from diffulex.samplers import above, alignment, best, quota, sampler
-from diffulex.sampling import BEST, RESULTS, Draw
 
 VOCAB, TOKENS, CPU = 50, 47, torch.device("cpu")
 EMBEDDING = torch.randn(VOCAB, 6, generator=torch.Generator().manual_seed(0))

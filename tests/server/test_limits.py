@@ -5,9 +5,10 @@ import json
 
 import pytest
 
-from diffulex import SamplingParams, registry
-from diffulex.chat import ChatOptions
-from diffulex.options import options_of
+from diffulex import SamplingParams
+from diffulex.contract.options import options_of
+from diffulex.plugins import registry
+from diffulex.text.chat import ChatOptions
 from support.server import SDAR, answer_on, until
 
 SHORT = {"prompt": "Tom has", "temperature": 0, "max_tokens": 4}

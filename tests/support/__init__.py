@@ -116,6 +116,6 @@ def script(llm, probabilities):
         return probs.log()
 
     runner = engine_of(llm).runner
-    runner.forward = lambda batch: batch.positions[batch.rows]
+    runner.forward = lambda batch: batch.positions[batch.wanted]
     runner.logits = lambda rows: torch.stack([row_of_logits(row) for row in rows.tolist()])
     return llm

@@ -22,15 +22,15 @@ from triton.runtime.jit import KernelInterface
 from diffulex import SamplingParams
 from diffulex.bench.speed.shapes import SHAPES
 from diffulex.config import resolve_config
-from diffulex.engine import runner as runner_module
 from diffulex.engine.engine import Engine
-from diffulex.engine.intake import Intake
+from diffulex.engine.run import runner as runner_module
+from diffulex.engine.schedule.intake import Intake
 from diffulex.kernels.gpu import TritonOps
 from diffulex.kernels.gpu.card import Card
+from diffulex.kernels.sampling import BEST, RESULTS
 from diffulex.loading import load_tokenizer
 from diffulex.loading.model import build_model
 from diffulex.samplers import sampler
-from diffulex.sampling import BEST, RESULTS
 
 aten = torch.ops.aten
 
@@ -162,7 +162,7 @@ class MetaEngine:
         return tally
 
     def _skipped(self, batch):
-        return torch.empty(len(batch.rows), self.config.model.hidden_size, dtype=torch.bfloat16, device="meta")
+        return torch.empty(len(batch.wanted), self.config.model.hidden_size, dtype=torch.bfloat16, device="meta")
 
 
 @contextlib.contextmanager

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from diffulex import Wants
+from diffulex.kernels.sampling import Draw
 from diffulex.samplers.alignment import NoShiftSampler
-from diffulex.sampling import Draw
 
 VOCABULARIES = {"float32": (49152, 49152), "bfloat16": (151936, 151669), "float16": (50304, 50257)}
 SPREADS = (0.3, 4.0)

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from diffulex.engine_options import EngineOptions
+from diffulex.contract.engine_options import EngineOptions
 from diffulex.kernels import Format, Matrix, Pool, select_ops
 from diffulex.kernels.batch import Batch
 from diffulex.loading import inspect_model, load_model
@@ -42,7 +42,7 @@ def one_request(ids, see=None, **fields):
     """A batch of one request from position 0, in one page. Causal unless `see` says otherwise."""
     positions = torch.arange(len(ids))
     see = positions + 1 if see is None else see
-    defaults = {"positions": positions, "slots": positions, "anchors": positions, "rows": positions}
+    defaults = {"positions": positions, "slots": positions, "anchors": positions, "wanted": positions}
     return Batch(
         ids=ids,
         see=see,

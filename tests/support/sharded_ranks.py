@@ -17,7 +17,7 @@ def outputs(model):
     probs = torch.randn(24, model.architecture.vocab_size, generator=generator).mul(4).softmax(-1)
     soft = model.expected_embedding(probs)
     mixed = logits_of(model, ids, soft=soft, is_soft=ids % 2 == 0)
-    return soft, mixed, logits_of(model, ids, rows=ids[:0]), model.embed(torch.arange(model.architecture.vocab_size))
+    return soft, mixed, logits_of(model, ids, wanted=ids[:0]), model.embed(torch.arange(model.architecture.vocab_size))
 
 
 def main(folder, shard):

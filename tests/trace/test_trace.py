@@ -5,8 +5,8 @@ from playwright.sync_api import expect
 
 from diffulex import SamplingParams, UsageError
 from diffulex.cli import main
-from diffulex.outputs import Output
-from diffulex.sequence import Write
+from diffulex.contract.outputs import Output
+from diffulex.contract.sequence import Write
 from diffulex.trace import to_record, write_html
 from support import ROOT, answer, checkpoint, engine_of, load, script
 

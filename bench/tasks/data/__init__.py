@@ -12,7 +12,7 @@ import yaml
 from datasets.data_files import get_data_patterns, resolve_pattern, sanitize_patterns
 from huggingface_hub import metadata_load
 
-from diffulex.errors import UsageError, warn
+from diffulex.contract.errors import UsageError, warn
 from diffulex.loading.files import read_json
 
 from .fields import Fields

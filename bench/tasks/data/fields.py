@@ -6,7 +6,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from diffulex.errors import UsageError, unknown
+from diffulex.contract.errors import UsageError, unknown
 
 
 class Fields:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from diffulex.errors import UsageError, warn
+from diffulex.contract.errors import UsageError, warn
 from diffulex.loading.files import read_text
 
 from .fields import Fields

@@ -2,7 +2,7 @@
 
 from lm_eval.__main__ import cli_evaluate
 
-from diffulex.mishaps import run_command
+from diffulex.console.mishaps import run_command
 
 
 def main() -> int:

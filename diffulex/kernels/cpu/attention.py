@@ -17,8 +17,8 @@ class CAttention(Attention):
         self._batch = batch
         self._pool = pool
         self._library = library
-        indices = batch.slots, batch.see, batch.anchors, batch.hidden, batch.starts, batch.page_table, batch.rows
-        sizes = batch.see.shape[0], batch.rows.shape[0], batch.page_table.shape[1], batch.page_size
+        indices = batch.slots, batch.see, batch.anchors, batch.blind, batch.starts, batch.page_table, batch.wanted
+        sizes = batch.see.shape[0], batch.wanted.shape[0], batch.page_table.shape[1], batch.page_size
         self._record = pointers(*indices) + longs(*sizes)
 
     def write(self, layer: int, qkv: Tensor, rotation: Rotation, norms: HeadNorms | None = None) -> Tensor:
@@ -30,7 +30,7 @@ class CAttention(Attention):
         return queries
 
     def read(self, layer: int, queries: Tensor, *, wanted_only: bool = False) -> Tensor:
-        shape, rows = self._pool.shapes[layer], self._batch.rows if wanted_only else self._batch.see
+        shape, rows = self._pool.shapes[layer], self._batch.wanted if wanted_only else self._batch.see
         out = queries.new_empty(rows.shape[0], shape.heads * shape.head_dim)
         records = self._record, self._cache(layer)
         self._library.call("attend", out, queries.contiguous(), self._type_of(out), wanted_only, *records)
@@ -41,7 +41,7 @@ class CAttention(Attention):
         packed = {key: _angles(rotation) for key, rotation in angles.items()}
         records = [layer + packed[id(rotations[index])] + self._cache(index) for index, layer in enumerate(fused)]
         to_the_end = len(fused) == len(self._pool.layers)
-        rows = (self._batch.rows if to_the_end else x).shape[0]
+        rows = (self._batch.wanted if to_the_end else x).shape[0]
         out, residual = x.new_empty(rows, x.shape[1]), x.new_empty(rows, x.shape[1])
         arguments = self._type_of(x), self._record, b"".join(records), len(records), to_the_end
         check_memory(self._library.call("layers", out, residual, x.contiguous(), *arguments))

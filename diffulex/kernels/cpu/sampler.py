@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from diffulex.kernels.cpu.library import Library
-from diffulex.sampling import BEST, RESULTS, SETTINGS
+from diffulex.kernels.sampling import BEST, RESULTS, SETTINGS
 
 _FORMATS = (torch.float32, torch.bfloat16, torch.float16)
 

@@ -12,7 +12,7 @@ from diffulex.kernels.gpu import pointwise, sampler
 from diffulex.kernels.gpu.attention import TritonAttention
 from diffulex.kernels.gpu.card import Card
 from diffulex.kernels.gpu.experts import grouped_mlp
-from diffulex.kernels.gpu.products import Decoding
+from diffulex.kernels.gpu.products import CodedLayout
 from diffulex.kernels.linear import Activation, Experts, multiplied
 from diffulex.kernels.ops import Attention, Ops
 from diffulex.kernels.pool import Pool
@@ -27,7 +27,7 @@ class TritonOps(Ops):
 
     def pack(self, model: nn.Module) -> None:
         for matrix in multiplied(model):
-            matrix.lay_out(Decoding())
+            matrix.lay_out(CodedLayout())
 
     def norm(self, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
         return pointwise.add_norm(x, None, weight, eps)[0]

@@ -57,7 +57,7 @@ def _attend(
     table_ptr: tl.tensor,
     see_ptr: tl.tensor,
     anchors_ptr: tl.tensor,
-    hidden_ptr: tl.tensor,
+    blind_ptr: tl.tensor,
     out_ptr: tl.tensor,
     stats_ptr: tl.tensor,
     requests: tl.tensor,
@@ -97,8 +97,8 @@ def _attend(
         if WINDOW is not None:
             floor = tl.load(anchors_ptr + tokens, live, 0).to(tl.int32) - WINDOW + 1
             low = tl.maximum(tl.min(tl.where(live, floor, high), 0), 0)
-        if hidden_ptr is not None:
-            hidden = tl.load(hidden_ptr + tokens, live, -1).to(tl.int32)
+        if blind_ptr is not None:
+            blind = tl.load(blind_ptr + tokens, live, -1).to(tl.int32)
         share = tl.cdiv(tl.maximum(tl.cdiv(high - low, splits), LEAST_KEYS), KEYS) * KEYS
         low += split * share
         high = tl.minimum(high, low + share)
@@ -116,8 +116,8 @@ def _attend(
             visible = keys[None, :] < see[:, None]
             if WINDOW is not None:
                 visible &= keys[None, :] >= floor[:, None]
-            if hidden_ptr is not None:
-                visible &= keys[None, :] != hidden[:, None]
+            if blind_ptr is not None:
+                visible &= keys[None, :] != blind[:, None]
             scores = tl.where(visible, tl.dot(q, tl.trans(k), input_precision="ieee") * scale, float("-inf"))
             top = tl.maximum(peak, tl.max(scores, 1))
             shift = tl.where(top == float("-inf"), 0.0, top)
@@ -249,7 +249,7 @@ class TritonAttention(Attention):
             self._table,
             batch.see,
             batch.anchors,
-            batch.hidden,
+            batch.blind,
             parts,
             stats,
             len(work.tile_ends),
@@ -274,7 +274,7 @@ class TritonAttention(Attention):
             counts = len(work.tile_ends), shape.kv_heads, work.programs, work.splits
             sizes = shape.head_dim, _MAX_SPLITS, work.columns
             _merge[(heads,)](parts, stats, work.tile_ends, out, *counts, *sizes, enable_fp_fusion=True)
-        return out.index_select(0, batch.rows) if wanted_only else out
+        return out.index_select(0, batch.wanted) if wanted_only else out
 
     def _scales(self, layer: int) -> Tensor | None:
         return self._pool.scales[layer] if self._pool.scales else None

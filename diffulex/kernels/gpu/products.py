@@ -107,7 +107,7 @@ def _product(
     tl.store(out_ptr + rows * OUTPUTS + columns, total.to(out_ptr.dtype.element_ty), (rows < count) & live)
 
 
-class Decoding(Layout):
+class CodedLayout(Layout):
     """The plain layout. cuBLAS takes a matrix in the rows' own dtype, and the kernel above any other."""
 
     def product(self, matrix: Matrix, x: Tensor, bias: Tensor | None, expert: int | None) -> Tensor:

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from diffulex.sampling import BEST, DISTRIBUTIONS, RESULTS, Settings
+from diffulex.kernels.sampling import BEST, DISTRIBUTIONS, RESULTS, Settings
 
 _TILES = (8192, 4096, 1024)
 _KEY_BITS = {torch.float32: 32, torch.float16: 20, torch.bfloat16: 16}

@@ -30,7 +30,7 @@ class DenseCall:
     rows: slice | Tensor
     """[pieces * queries] Rows of the batch."""
     keys: slice | Tensor
-    """Slots to read in place, or [2 * pieces * kv_heads * keys] head vectors to gather from a layer."""
+    """AdapterSlots to read in place, or [2 * pieces * kv_heads * keys] head vectors to gather from a layer."""
     mask: Tensor | None
     """[pieces, 1, queries, keys], 0 or -inf. None if every query sees every key."""
 
@@ -48,7 +48,7 @@ def as_slice(indices: Indices) -> slice | None:
 
 
 def plan_attention(batch: Batch, pool: Pool, shape: AttentionShape, wanted_only: bool) -> AttentionPlan:
-    results = batch.rows.numpy(force=True) if wanted_only else np.arange(len(batch.see))
+    results = batch.wanted.numpy(force=True) if wanted_only else np.arange(len(batch.see))
     if not len(results):
         return AttentionPlan([], None)
     pieces = _Pieces(batch, shape, np.unique(results))
@@ -73,7 +73,7 @@ class _Pieces:
         self.table = batch.page_table.numpy(force=True)
         self.see = batch.see.numpy(force=True)[rows]
         self.floor = batch.floors(shape.window)[rows]
-        self.blind = None if batch.hidden is None else batch.hidden.numpy(force=True)[rows]
+        self.blind = None if batch.blind is None else batch.blind.numpy(force=True)[rows]
         self.page_size = batch.page_size
         owners = batch.owners(rows)
         self.first = np.flatnonzero((np.arange(len(rows)) - owners.searchsorted(owners)) % _PIECE_ROWS == 0)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diffulex.sampling import BEST, RESULTS, SETTINGS
+from diffulex.kernels.sampling import BEST, RESULTS, SETTINGS
 
 _ELEMENTS = {"cpu": 1 << 19, "cuda": 1 << 23, "mps": 1 << 21}
 """Logits taken at a time for anything beyond the argmax, which makes about ten float32 copies of them."""

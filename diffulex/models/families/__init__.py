@@ -4,8 +4,7 @@ import dataclasses
 import re
 from types import MappingProxyType
 
-from diffulex import registry
-from diffulex.errors import UsageError, unknown
+from diffulex.contract.errors import UsageError, unknown
 from diffulex.models.config_file import ConfigFile
 from diffulex.models.families.a2d import A2D, A2D_LLAMA, A2D_QWEN2
 from diffulex.models.families.diffusion_gemma import DIFFUSION_GEMMA
@@ -22,6 +21,7 @@ from diffulex.models.families.sdar import SDAR, SDAR_MOE
 from diffulex.models.families.stable_diffcoder import STABLE_DIFFCODER
 from diffulex.models.families.wedlm import WEDLM
 from diffulex.models.family import Family
+from diffulex.plugins import registry
 
 _ALL = (
     A2D,

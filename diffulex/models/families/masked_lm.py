@@ -8,7 +8,7 @@ import torch
 
 from diffulex.models.config_file import ConfigFile
 from diffulex.models.family import Family
-from diffulex.models.module import ModuleArchitecture
+from diffulex.models.torch_module import ModuleArchitecture
 
 
 def is_masked_lm(config: ConfigFile) -> bool:

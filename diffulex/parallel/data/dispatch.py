@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 from diffulex.config import Config
-from diffulex.engine.changes import Change, Update
-from diffulex.engine.intake import Job
-from diffulex.errors import UsageError, warn
-from diffulex.outputs import Output, Stats
+from diffulex.contract.errors import UsageError, warn
+from diffulex.contract.outputs import Output, Stats
+from diffulex.engine.run.changes import Change, Update
+from diffulex.engine.schedule.intake import Job
 from diffulex.parallel.data.link import Link
 from diffulex.parallel.data.messages import Abort, Command, Conclude, Configure, Prepare, Progress, Report
 from diffulex.parallel.data.tracked import Tracked

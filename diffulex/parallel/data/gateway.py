@@ -15,7 +15,7 @@ from unittest import mock
 
 import ray
 
-from diffulex.errors import UsageError
+from diffulex.contract.errors import UsageError
 from diffulex.parallel.data.actor import DiffulexReplica, drain
 from diffulex.parallel.process import Failure, run_child
 

@@ -11,7 +11,7 @@ from queue import SimpleQueue
 from typing import Protocol
 
 from diffulex.config import Config
-from diffulex.errors import UsageError
+from diffulex.contract.errors import UsageError
 from diffulex.parallel.devices import check_devices, gpus
 from diffulex.parallel.process import Child, Failure
 

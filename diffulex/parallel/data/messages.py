@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from diffulex.config import Config
-from diffulex.engine.changes import Change
-from diffulex.engine.intake import Job
-from diffulex.outputs import Output, Stats
-from diffulex.strategy import Strategy
-from diffulex.strategy_files import Sources, import_sources, sources_of
+from diffulex.contract.outputs import Output, Stats
+from diffulex.contract.strategy import Strategy
+from diffulex.engine.run.changes import Change
+from diffulex.engine.schedule.intake import Job
+from diffulex.plugins.files import Sources, import_sources, sources_of
 
 
 class Configure(NamedTuple):

@@ -8,10 +8,10 @@ from queue import SimpleQueue
 
 import torch
 
-from diffulex.engine.changes import Commit
+from diffulex.contract.errors import UsageError
+from diffulex.contract.outputs import Output
 from diffulex.engine.engine import Engine
-from diffulex.errors import UsageError
-from diffulex.outputs import Output
+from diffulex.engine.run.changes import Commit
 from diffulex.parallel import start_engine
 from diffulex.parallel.data.messages import (
     Abort,

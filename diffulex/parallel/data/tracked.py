@@ -2,11 +2,11 @@
 
 import pickle
 
-from diffulex.engine.intake import Job
-from diffulex.errors import UsageError
-from diffulex.outputs import Output
+from diffulex.contract.errors import UsageError
+from diffulex.contract.outputs import Output
+from diffulex.contract.sequence import Write
+from diffulex.engine.schedule.intake import Job
 from diffulex.parallel.data.messages import Progress, pack_job
-from diffulex.sequence import Write
 
 _DIVERGED = "Its replica died, and on another one it did not repeat the text already given. Rounding can do that."
 

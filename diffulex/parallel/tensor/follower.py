@@ -5,7 +5,7 @@ from operator import methodcaller
 
 import torch
 
-from diffulex.engine.runner import Runner
+from diffulex.engine.run.runner import Runner
 from diffulex.parallel.process import run_child
 from diffulex.parallel.tensor.group import Group
 

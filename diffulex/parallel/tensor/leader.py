@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from diffulex.config import Config
+from diffulex.contract.outputs import Output
 from diffulex.engine.engine import Engine
-from diffulex.engine.graphs import Graphs, Recorder
-from diffulex.engine.probe import Ask, Seen
-from diffulex.engine.runner import Runner
+from diffulex.engine.run.graphs import Graphs, Recorder
+from diffulex.engine.run.probe import Ask, Seen
+from diffulex.engine.run.runner import Runner
 from diffulex.kernels.batch import Batch
 from diffulex.loading.updates import Base, fitted
 from diffulex.models.adapters import Factors, Size
-from diffulex.outputs import Output
 from diffulex.parallel.devices import for_process, gpus
 from diffulex.parallel.tensor.team import Team
 

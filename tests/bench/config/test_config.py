@@ -3,9 +3,10 @@ import re
 
 import pytest
 
-from diffulex import DiffulexWarning, UsageError, registry
+from diffulex import DiffulexWarning, UsageError
 from diffulex.bench.config import load_points
 from diffulex.bench.config.search import CONFIGS, names_in
+from diffulex.plugins import registry
 
 CLEAN = """\
 format: 1

@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from diffulex import DiffulexWarning, registry
+from diffulex import DiffulexWarning
 from diffulex.bench.config import load_points
+from diffulex.plugins import registry
 from support.bench import summary
 from support.gemma_oracle import build_gemma
 

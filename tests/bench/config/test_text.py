@@ -11,10 +11,10 @@ import pytest
 
 from diffulex import Diffulex
 from diffulex.bench import store
-from diffulex.bench.analysis import report
+from diffulex.bench.analysis import printing
 from diffulex.bench.config import load_points
 from diffulex.bench.config.interpolation import to_yaml
-from diffulex.terminal import printable
+from diffulex.console.terminal import printable
 from support.bench import samples, summary
 
 TINY = ("eval.dataset_limit=1", "eval.max_tokens=2")
@@ -69,7 +69,7 @@ def test_a_run_with_such_text_resumes_and_repeats(bench, text):
     assert folder.parent.name == "${eval.seed}" and samples(folder)[0]["prompt"].startswith(text)
     assert (first["eval.system_instruction"], first["eval.chat_template_kwargs"]) == (text, {"names": [text]})
     (folder / "samples.jsonl").unlink()
-    assert summary(bench(*shlex.split(report.resume_command(folder))[2:]))["samples"] == 1
+    assert summary(bench(*shlex.split(printing.resume_command(folder))[2:]))["samples"] == 1
     assert summary(bench("--config", folder))["settings"] == first
 
 
@@ -125,7 +125,7 @@ def test_generate_prints_the_models_text_harmlessly(bench, monkeypatch):
 @pytest.mark.parametrize("name", [ESCAPES + "é'\\", "'quoted", "~tilde", "null", "a b,${eval.seed}"])
 def test_the_command_that_resumes_can_be_pasted(bench, name):
     bench.write(f"{name}/config.yaml", "format: 1\nengine: {model_path: demo}")
-    command = report.resume_command(Path(name))
+    command = printing.resume_command(Path(name))
     script = command.replace("diffulex bench", "printf %s", 1)
     word = subprocess.run(["bash", "-c", script], capture_output=True, check=True).stdout.decode()
     assert command.isprintable() and Path(load_points(None, [word])[0].eval.resume).samefile(name)

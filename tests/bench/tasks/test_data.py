@@ -11,7 +11,7 @@ import pytest
 from diffulex import UsageError
 from diffulex.bench.config.settings import EvalOptions
 from diffulex.bench.tasks import load_documents
-from diffulex.errors import DiffulexWarning
+from diffulex.contract.errors import DiffulexWarning
 from support.bench import CHOICE_TASK, DEMO_DATA, lines, samples, summary
 
 ROWS, TRAIN = lines(DEMO_DATA / "test.jsonl")[:3], lines(DEMO_DATA / "train.jsonl")[:6]

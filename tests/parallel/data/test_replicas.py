@@ -9,7 +9,7 @@ import pytest
 
 from diffulex import Forward, SamplingParams, Strategy, UsageError
 from diffulex.bench.tasks.likelihood import likelihood_params
-from diffulex.outputs import Stats
+from diffulex.contract.outputs import Stats
 from diffulex.parallel.data import link
 from diffulex.parallel.data.messages import pack_job
 from support import ROOT, answer, drain, load

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from diffulex import SamplingParams, UsageError
-from diffulex.engine.runner import Runner
+from diffulex.engine.run.runner import Runner
 from diffulex.kernels.pool import page_bytes
 from diffulex.parallel.tensor import leader
 from support import answer, checkpoint, load, run_golden

@@ -1,0 +1,191 @@
+"""Checks a request completely before anything is queued."""
+
+import itertools
+import logging
+import operator
+import traceback
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from diffulex.config import Config
+from diffulex.contract.engine_options import MAX_BLOCK_SIZE
+from diffulex.contract.errors import StrategyError, UsageError
+from diffulex.contract.outputs import Output
+from diffulex.contract.params import SamplingParams, each_answer
+from diffulex.contract.sequence import Sample, Sequence
+from diffulex.contract.strategy import Strategy
+from diffulex.engine.schedule.collecting import Collector
+from diffulex.plugins import registry
+from diffulex.text.prompts import Prompt, encode_gapped, with_suffix
+
+logger = logging.getLogger("diffulex")
+
+
+@dataclass
+class Job:
+    """A request that is known to fit. Its generator is seeded, so a copy gives the same tokens anywhere."""
+
+    id: int
+    seq: Sequence
+    strategy: Strategy[Any]
+    strategy_name: str
+    """Of the user's class, even where something has wrapped it."""
+    watched: bool = True
+    """Its caller reads the output before it ends."""
+    extent: int = 0
+    """No forward ends past this position."""
+    branch_rows: int = 0
+    """No plan's branches have more rows."""
+    speculative_steps: int = 0
+    collector: Collector | None = None
+    """If the request asks for activations."""
+    error: str | None = None
+    """Why the request fails at once, if its strategy couldn't give an extent."""
+
+    def new_output(self) -> Output:
+        seq, holes = self.seq, len(self.seq.holes)
+        given = seq.limit - holes if holes else seq.prompt_len
+        samples: list[Sample] | None = None if seq.samples is None else []
+        output = Output(self.id, given, max_tokens=holes or seq.params.max_tokens, trace=seq.trace, samples=samples)
+        output.gapped_prompt = seq.draft(0) if holes else None
+        return output
+
+    def blame(self, error: Exception) -> str:
+        """The request's error, for an exception from its strategy."""
+        logger.debug("The strategy's traceback:", exc_info=error)
+        cause = str(error) if isinstance(error, StrategyError) else f"{type(error).__name__}: {error}"
+        if isinstance(error, KeyError) and str(error).isdecimal():
+            cause += ". A prediction holds only the predicted positions, and only the parts that `wants` asks for."
+        return f"The strategy {self.strategy_name} is at fault{_place_of(error)}. {cause}"
+
+
+def _place_of(error: Exception) -> str:
+    """The last line of the user's own package. Its folder is left out, since a server's clients read this."""
+    own, place = None, ""
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if own is None and package != "diffulex":
+            own = package
+        if package == own:
+            place = f", in {Path(frame.f_code.co_filename).name}, line {line}"
+    return place
+
+
+def require_infilling(strategy: Strategy[Any]) -> None:
+    if not strategy.fills_holes:
+        names = {registry.find_strategy(name): name for name in registry.strategy_names()}
+        own = names.get(type(strategy), type(strategy).__name__)
+        raise UsageError(
+            f"The strategy {own} can't see what follows a gap, so it takes no suffix and no holes. These can, on a "
+            f"model with full attention: {', '.join(name for kind, name in names.items() if kind.fills_holes)}."
+        )
+
+
+def check_loaded(adapter: object, loaded: Collection[str]) -> None:
+    if not isinstance(adapter, str) or adapter not in loaded:
+        others = f"These are: {', '.join(map(repr, loaded))}." if loaded else "Give it to load_adapter first."
+        raise UsageError(f"No adapter named {adapter!r} is loaded. {others}", field="adapter")
+
+
+class Intake:
+    def __init__(
+        self,
+        config: Config,
+        tokenizer: Any,
+        num_pages: int,
+        ids: "itertools.count[int]",
+        adapters: Collection[str] = (),
+    ) -> None:
+        self._adapters = tuple(adapters)
+        self._config = config
+        self._tokenizer = tokenizer
+        self._num_pages = num_pages
+        self._ids = ids
+        self._default = config.strategy()
+        self._seen = {config.decoding_strategy}
+
+    def answers(self, prompt: Prompt, params: SamplingParams) -> list[Job]:
+        """An unwatched job for each of the `n` answers. The prefix cache lets them share the prompt's K/V."""
+        each = each_answer(params) if isinstance(params, SamplingParams) else [params]
+        return [self(prompt, own, watched=False) for own in each]
+
+    def __call__(self, prompt: Prompt, params: SamplingParams, watched: bool = True) -> Job:
+        if not isinstance(params, SamplingParams):
+            raise UsageError(f"Expected SamplingParams, not {type(params).__name__}.")
+        if not self._num_pages:
+            raise UsageError("The engine is asleep. Call wake_up first.")
+        if params.adapter is not None:
+            check_loaded(params.adapter, self._adapters)
+        model, max_len = self._config.model, self._config.max_model_len
+        if params.n > 1:
+            raise UsageError(
+                f"add_request gives one id for one answer, so n can't be {params.n}. Use generate, or add the prompt "
+                "once for each answer, with seed, seed + 1 and so on.",
+                field="n",
+            )
+        if (params.logprobs or 0) >= model.num_tokens:
+            raise UsageError(f"logprobs must be below the model's {model.num_tokens} tokens.", field="logprobs")
+        strategy = self._strategy(params)
+        ids = encode_gapped(self._tokenizer, prompt, model.vocab_size)
+        if params.suffix is not None:
+            ids = with_suffix(self._tokenizer, ids, min(params.max_tokens, max_len), params.suffix)
+        if None in ids:
+            self._check_holes(strategy, limit := len(ids))
+        elif len(ids) >= max_len:
+            raise UsageError(
+                f"The prompt is too long: its {len(ids)} tokens leave no room within max_model_len {max_len}."
+            )
+        else:
+            limit = min(len(ids) + params.max_tokens, max_len)
+        seq = Sequence(ids, params, model, limit, model.mask_token_id if strategy.needs_mask else None)
+        job = Job(next(self._ids), seq, strategy, type(strategy).__name__, watched)
+        guesses = params.speculative_steps
+        job.speculative_steps = self._config.options.speculative_steps if guesses is None else guesses
+        try:
+            job.extent, job.branch_rows = map(operator.index, (strategy.extent(seq), strategy.branch_rows(seq)))
+        except UsageError:
+            raise  # the strategy refuses this request
+        except Exception as error:
+            job.error = job.blame(error)
+        self._check_fit(job)
+        if params.output_hidden_states or params.output_attentions:
+            if model.offers is not None:
+                raise UsageError("A torch module of your own gives no activations. Put hooks on the module instead.")
+            job.collector = Collector(seq, strategy, job.extent, model.architecture)
+            job.speculative_steps = 0  # most guesses are dropped, and their activations would be made for nothing
+        return job
+
+    def _check_holes(self, strategy: Strategy[Any], length: int) -> None:
+        require_infilling(strategy)
+        if length > self._config.max_model_len:
+            raise UsageError(
+                f"The prompt is too long: with its gaps it has {length} positions, over max_model_len "
+                f"{self._config.max_model_len}."
+            )
+
+    def _check_fit(self, job: Job) -> None:
+        model = self._config.model
+        if model.offers is not None and job.extent > model.max_positions:  # it may have no embedding for more
+            raise UsageError(f"The last block would end at {job.extent}, past the model's {model.max_positions}.")
+        if job.extent > self._config.max_model_len + MAX_BLOCK_SIZE:
+            raise UsageError(f"The last block would end at {job.extent}, over {MAX_BLOCK_SIZE} past max_model_len.")
+        page_size, seq = self._config.options.page_size, job.seq
+        pages = -(-job.extent // page_size) + -(-job.branch_rows // page_size)
+        if pages > self._num_pages:
+            raise UsageError(
+                f"The request can never fit: {seq.prompt_len} prompt tokens and up to {seq.limit - seq.prompt_len} new "
+                f"ones{', with their branches,' * bool(job.branch_rows)} need {pages} K/V pages, and the pool has "
+                f"{self._num_pages}. Lower max_tokens or raise num_pages."
+            )
+
+    def _strategy(self, params: SamplingParams) -> Strategy[Any]:
+        name = params.decoding_strategy
+        if name is None and not params.decoding_options:
+            return self._default
+        strategy = self._config.strategy(name, params.decoding_options)
+        if name is not None and name not in self._seen:
+            self._seen.add(name)
+            self._config.warn_if_untrained(name)
+        return strategy

@@ -1,0 +1,76 @@
+"""What the engine knows about a checkpoint before any weight is read."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from diffulex.contract.engine_options import DType
+from diffulex.contract.facts import ModelFacts
+from diffulex.models.architecture import Architecture
+from diffulex.plugins.files import Imported
+
+
+@dataclass(frozen=True, kw_only=True)
+class Location:
+    """Where the files of a model, a tokenizer or an adapter are."""
+
+    name: str
+    """The Hub id or folder, as the user gave it."""
+    folder: Path
+    revision: str | None = None
+    """For a Hub id, the commit that the small files came from. The weights come from the same one."""
+    subfolder: str = ""
+    """For files inside a Hub repository: the end of `name` and of `folder` that follows the repository's own."""
+    stamp: tuple[tuple[str, int, int, int], ...] = ()
+    """For a folder, the name, size and times of each weight file. Saving them again changes it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdapterInfo:
+    """A LoRA adapter, as its config describes it."""
+
+    location: Location
+    base_name: str | None
+    """The model that the adapter says it was made for."""
+    settings: Mapping[str, Any]
+    """The arguments of peft's `LoraConfig`."""
+
+    @property
+    def rank(self) -> int:
+        return int(self.settings["r"])
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How a quantised checkpoint holds its matrices, as its config says."""
+
+    name: str
+    bits: int
+    """Of a weight, in the smallest of its formats."""
+    blocks: tuple[tuple[int, int], ...]
+    """The outputs and inputs that share a scale, where that is neither one row nor the whole matrix."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo(ModelFacts):
+    """Resolved once, before any worker starts. Plain and picklable."""
+
+    dtype: DType
+    """The dtype to run in on a GPU."""
+    default_strategy: str
+    trained_for: frozenset[str]
+    """Built-in strategies that this checkpoint, with its adapter if any, was trained for."""
+    strategy_defaults: Mapping[str, Any]
+    """Option values, such as the trained block size, for any strategy that has an option of that name."""
+    origins: Mapping[str, str]
+    """Where "model_name" and "mask_token_id" came from, in a few words."""
+    code: Imported | None = None
+    """The file of a family of the user's own. It must come before `architecture`, which may refer to it."""
+    architecture: Architecture
+    stock_tokenizer: str | None = None
+    """The `model_type` under which transformers' AutoTokenizer is the reference, if it is."""
+    location: Location
+    tokenizer_location: Location
+    adapter: AdapterInfo | None = None
+    scheme: Scheme | None = None

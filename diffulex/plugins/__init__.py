@@ -1,0 +1,1 @@
+"""Finding and importing a user's strategy or family."""
