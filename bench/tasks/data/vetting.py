@@ -12,9 +12,9 @@ from lm_eval.api.task import ConfigurableTask
 from diffulex.contract.errors import UsageError, warn
 
 from ...config.settings import EvalOptions
+from ..gold import Fault, unmatchable_targets
 from ..headline import headline
 from .tables import Table
-from .targets import Fault, unmatchable_targets
 
 Doc = Mapping[str, Any]
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from lm_eval.api.instance import Instance
 from lm_eval.api.task import ConfigurableTask
 
-from ..headline import Headline
-from ..private import filters_of
+from .headline import Headline
+from .private import filters_of
 
 _WAYS_TO_ANSWER = (
     "{}",
