@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 from diffulex.contract.errors import UsageError
 from diffulex.loading.checkpoint import Tensors
+from diffulex.loading.source import some_of
 from diffulex.loading.tensor_files import Stored
 from diffulex.models.architecture import Architecture
-from diffulex.models.source import some_of
 
 if TYPE_CHECKING:
     from peft import LoraConfig

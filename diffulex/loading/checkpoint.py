@@ -11,9 +11,9 @@ from diffulex.loading.files import read_config
 from diffulex.loading.hub import fetch
 from diffulex.loading.quantized import decoded
 from diffulex.loading.schemes import read_scheme
+from diffulex.loading.source import Index, check_shape
 from diffulex.loading.tensor_files import Stored, read_tensors, unwrapped
 from diffulex.models.inspected import Location
-from diffulex.models.source import Index, check_shape
 
 INDEX = "model.safetensors.index.json"
 _CHECKPOINT_FILES = ("model.safetensors", INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")

@@ -17,10 +17,10 @@ from diffulex.loading import peft_merge
 from diffulex.loading.adapter import layer_order, lora_config
 from diffulex.loading.adapter_tensors import PREFIX, sort_tensors
 from diffulex.loading.checkpoint import Tensors
+from diffulex.loading.source import LowRank, some_of
 from diffulex.loading.tensor_files import Stored
 from diffulex.models.architecture import Architecture
 from diffulex.models.inspected import AdapterInfo
-from diffulex.models.source import LowRank, some_of
 
 _STACKS = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
 """The parameters of stacked experts, in the order in which peft wraps them."""

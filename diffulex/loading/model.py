@@ -9,12 +9,12 @@ from diffulex.kernels import Ops
 from diffulex.kernels.formats import Kind
 from diffulex.loading.checkpoint import open_adapter, open_checkpoint
 from diffulex.loading.lora import LoRA
+from diffulex.loading.source import Adapter, Coded, TensorSource, some_of
+from diffulex.loading.weights import Weights
 from diffulex.models.architecture import Architecture
 from diffulex.models.decoder import Decoder
 from diffulex.models.inspected import ModelInfo
 from diffulex.models.shard import WHOLE, Shard
-from diffulex.models.source import Adapter, Coded, TensorSource, some_of
-from diffulex.models.weights import Weights
 
 
 def load_model(

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from diffulex.contract.errors import UsageError
 from diffulex.loading.adapter import lora_config
+from diffulex.loading.source import check_shape, some_of
 from diffulex.loading.tensor_files import Stored
 from diffulex.models.inspected import AdapterInfo
-from diffulex.models.source import check_shape, some_of
 
 # The settings that choose modules or concern the whole model, switched off.
 _ONE_MODULE = dict.fromkeys(

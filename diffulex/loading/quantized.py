@@ -11,9 +11,9 @@ from torch import Tensor
 
 from diffulex.contract.errors import UsageError
 from diffulex.kernels.formats import Format, Kind, Planes
+from diffulex.loading.source import Coded
 from diffulex.loading.tensor_files import Stored
 from diffulex.models.inspected import Scheme
-from diffulex.models.source import Coded
 
 _PARTS = ("weight", "weight_packed", "weight_shape", "weight_scale", "weight_zero_point")
 _GLOBAL_SCALES = ("weight_global_scale", "weight_scale_2")

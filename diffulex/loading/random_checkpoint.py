@@ -13,9 +13,9 @@ from torch import Tensor
 
 from diffulex.kernels import select_ops
 from diffulex.loading.model import build_model
+from diffulex.loading.source import Index
 from diffulex.models.config_file import ConfigFile
 from diffulex.models.families import detect_family
-from diffulex.models.source import Index
 
 Size = tuple[int, ...]
 _SHARD_ELEMENTS = 2**27

@@ -18,7 +18,7 @@ from torch import Tensor
 from diffulex.contract.errors import UsageError
 from diffulex.kernels.matrix import chunks
 from diffulex.loading.files import lfs_hint
-from diffulex.models.source import Coded
+from diffulex.loading.source import Coded
 
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _CODES = {

@@ -10,12 +10,12 @@ from torch import nn
 from diffulex.contract.engine_options import EngineOptions
 from diffulex.contract.errors import UsageError
 from diffulex.loading.checkpoint import open_checkpoint
+from diffulex.loading.source import some_of
 from diffulex.models.config_file import ConfigFile
 from diffulex.models.families import detect_family
 from diffulex.models.families.masked_lm import MASKED_LM, is_masked_lm, positions_of
 from diffulex.models.family import Family
 from diffulex.models.inspected import ModelInfo
-from diffulex.models.source import some_of
 from diffulex.models.torch_module import Module, ModuleArchitecture
 
 _NOT_FOR_MODULES = ("lora_path", "quantization", "kv_cache_dtype")

@@ -19,12 +19,12 @@ from diffulex.loading.checkpoint import Tensors, has_weights, open_adapter, open
 from diffulex.loading.files import read_config
 from diffulex.loading.hub import locate
 from diffulex.loading.inspection import SMALL_FILES, check_base, require
+from diffulex.loading.source import check_shape, some_of
 from diffulex.loading.tensor_files import Stored, unwrapped
 from diffulex.models.config_file import ConfigFile
 from diffulex.models.decoder import Decoder
 from diffulex.models.families import family_named
 from diffulex.models.inspected import AdapterInfo, Location, ModelInfo
-from diffulex.models.source import check_shape, some_of
 
 Source = str | os.PathLike[str] | nn.Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 Base = Location | dict[str, Tensor]

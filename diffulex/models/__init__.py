@@ -16,8 +16,8 @@ from diffulex.models.families import family_named
 from diffulex.models.families.llama import llama_layout
 from diffulex.models.family import Family
 from diffulex.models.parts import Build
+from diffulex.models.reader import Submatrix
 from diffulex.models.rope import read_rope
-from diffulex.models.weights import Submatrix
 
 __all__ = [
     "Architecture",

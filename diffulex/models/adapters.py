@@ -15,7 +15,7 @@ from diffulex.kernels.linear import Linear
 from diffulex.kernels.matrix import Matrix, frozen
 
 if TYPE_CHECKING:
-    from diffulex.models.weights import Submatrix
+    from diffulex.models.reader import Submatrix
 
 OWN = 0
 """The slot of the engine's own adapter, `lora_path`. It may be empty."""

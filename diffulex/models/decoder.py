@@ -14,8 +14,8 @@ from diffulex.models.architecture import Architecture
 from diffulex.models.fusion import Fusion
 from diffulex.models.layers import Layer, SandwichLayer, SelfConditioning
 from diffulex.models.parts import AddNorm, Build, Pass
+from diffulex.models.reader import Places, Submatrix, WeightReader
 from diffulex.models.rope import Rope
-from diffulex.models.weights import Places, Submatrix, Weights
 
 Entering = Callable[[int, Tensor, Tensor | None], None]
 """Is shown each layer's index, and the pair that the layer is about to take."""
@@ -57,7 +57,7 @@ class Decoder(nn.Module):
     Under tensor parallelism every method is a collective: all ranks call it alike, and all get the whole result.
     """
 
-    def __init__(self, architecture: Architecture, weights: Weights, ops: Ops) -> None:
+    def __init__(self, architecture: Architecture, weights: WeightReader, ops: Ops) -> None:
         super().__init__()
         architecture.check_tensor_parallel(weights.shard.size)
         build, sandwich = Build(architecture, weights, ops), architecture.sandwich

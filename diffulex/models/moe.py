@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from diffulex.kernels.linear import Experts
 from diffulex.models.architecture import BlockRouting, ExpertsSpec, GroupedRouting, ScaledRouting, SoftmaxRouting
 from diffulex.models.parts import GATED, MLP, Build, gated_parts
-from diffulex.models.weights import Submatrix
+from diffulex.models.reader import Submatrix
 
 
 class SoftmaxRouter(nn.Module):

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from diffulex.kernels import Attention, AttentionShape, HeadNorms, Ops, Rotation
 from diffulex.models.architecture import Architecture, AttentionSpec
-from diffulex.models.weights import Submatrix, Weights
+from diffulex.models.reader import Submatrix, WeightReader
 
 GATED = ("gate_proj", "up_proj", "down_proj")
 
@@ -17,7 +17,7 @@ class Build:
 
     architecture: Architecture
     """The network that is being built."""
-    weights: Weights
+    weights: WeightReader
     """Reads the checkpoint: `vector(name, length)` gives a parameter, and `linear(Submatrix(path, shape))` a layer."""
     ops: Ops
     """The kernels, such as `norm` and `act_mul`."""

@@ -2,16 +2,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from diffulex.kernels import select_ops
 from diffulex.loading import build_model
+from diffulex.loading.weights import Weights
 from diffulex.models.decoder import Decoder
 from diffulex.models.shard import Shard
-from diffulex.models.source import StateDict
-from diffulex.models.weights import Weights
 from support.gemma_oracle import build_gemma
-from support.models import CHECKPOINTS, inspect, load, load_golden, logits_of, one_request, some_ids
+from support.models import CHECKPOINTS, inspect, load_golden, logits_of, one_request, some_ids
 
 
 class Noise:
@@ -53,12 +51,10 @@ def test_a_tied_head_shares_the_embedding():
     assert model.head.weight is model.embedding.weight
 
 
-def test_weights_can_come_from_memory_or_be_made_up():
+def test_weights_can_be_made_up():
     folder = CHECKPOINTS / "sdar-moe"
     architecture, ids = inspect(folder).architecture, some_ids()
     settings = {"ops": select_ops("cpu", "torch"), "device": "cpu", "dtype": torch.float32}
-    from_memory = build_model(architecture, StateDict(load_file(folder / "model.safetensors")), **settings)
-    assert torch.equal(logits_of(from_memory, ids), logits_of(load(folder), ids))
     assert logits_of(build_model(architecture, Noise(), **settings), ids).std() > 0
 
 

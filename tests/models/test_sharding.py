@@ -9,7 +9,6 @@ from safetensors.torch import load_file
 from diffulex.contract.errors import UsageError
 from diffulex.kernels import select_ops
 from diffulex.loading import Shard, build_model
-from diffulex.models.source import StateDict
 from support import ROOT
 from support.gemma_oracle import build_gemma
 from support.models import CHECKPOINTS, copy_of, edit_json, edit_tensors, inspect, load
@@ -51,13 +50,15 @@ def test_two_processes_give_the_logits_of_one(tmp_path):
 def test_a_rank_reads_only_its_slice(name):
     tensors, shares = load_file(CHECKPOINTS / name / "model.safetensors"), {}
 
-    class Counting(StateDict):
+    class Counting:
+        names = tensors.keys()
+
         def copy(self, name, shape, index, out):
             shares[name] = shares.get(name, 0) + out.numel() / tensors[name].numel()
-            super().copy(name, shape, index, out)
+            out.copy_(tensors[name][index])
 
     architecture, ops = inspect(CHECKPOINTS / name).architecture, select_ops("cpu", "torch")
-    build_model(architecture, Counting(tensors), ops=ops, device="cpu", dtype=torch.float32, shard=Shard(1, 2))
+    build_model(architecture, Counting(), ops=ops, device="cpu", dtype=torch.float32, shard=Shard(1, 2))
     matrices = [name for name, tensor in tensors.items() if tensor.dim() == 2 and not name.endswith(".gate.weight")]
     assert {shares[name] for name in matrices} == {0.5}
 

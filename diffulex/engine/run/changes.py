@@ -12,10 +12,10 @@ from diffulex.engine.run.runner import Runner
 from diffulex.engine.schedule.span import AdapterSlots
 from diffulex.loading.checkpoint import Tensors, open_checkpoint
 from diffulex.loading.lora import LoRA
+from diffulex.loading.source import check_shape, some_of
 from diffulex.loading.tensor_files import Stored
 from diffulex.loading.updates import NewWeights, fitted, in_memory
 from diffulex.models.adapters import NONE, OWN, Factor, Factors, Size
-from diffulex.models.source import check_shape, some_of
 
 _SLOTS = 256
 """A slot travels to an adapted head in the model's dtype, and bfloat16 counts exactly up to here."""

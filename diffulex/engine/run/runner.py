@@ -17,10 +17,10 @@ from diffulex.kernels.batch import Batch, upload
 from diffulex.kernels.selfcheck import Comparison, Heads, Mixture
 from diffulex.loading import load_model
 from diffulex.loading.updates import Base, fitted
+from diffulex.loading.weights import Weights
 from diffulex.models.adapters import OWN, Factors, Size
 from diffulex.models.decoder import Decoder
 from diffulex.models.shard import WHOLE, Shard
-from diffulex.models.weights import Weights
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _GPU_HEADROOM = 2**30

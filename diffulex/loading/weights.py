@@ -2,10 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from itertools import accumulate, chain
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,60 +11,10 @@ from torch import Tensor, nn
 from diffulex.contract.errors import UsageError
 from diffulex.kernels.formats import Format, Kind
 from diffulex.kernels.matrix import Matrix, Tiled, chunks, frozen
+from diffulex.loading.source import Adapter, Coded, Index, LowRank, TensorSource, some_of
 from diffulex.models.adapters import OWN, LoRALinear
+from diffulex.models.reader import MatrixPlace, Places, Submatrix, VectorPlace
 from diffulex.models.shard import Shard
-from diffulex.models.source import Adapter, Coded, Index, LowRank, TensorSource, some_of
-
-
-@dataclass(frozen=True)
-class Submatrix:
-    """The part of one checkpoint matrix that this rank keeps."""
-
-    path: str
-    """The module's name in the checkpoint, without `.weight`."""
-    shape: tuple[int, int]
-    """Of the whole matrix."""
-    kept_rows: slice | None = None
-    """By default all."""
-    kept_columns: slice | None = None
-    """By default all."""
-    stack: tuple[int, int] | None = None
-    """Its place among the experts and their number, if the checkpoint has them all in one tensor, named `path`."""
-
-    @property
-    def index(self) -> tuple[slice, slice]:
-        """The kept rows and columns."""
-        return self.kept_rows or slice(0, self.shape[0]), self.kept_columns or slice(0, self.shape[1])
-
-    @property
-    def size(self) -> tuple[int, int]:
-        """How many of each are kept."""
-        rows, columns = self.index
-        return rows.stop - rows.start, columns.stop - columns.start
-
-
-class MatrixPlace(NamedTuple):
-    """Where a part of a checkpoint's matrix has gone."""
-
-    matrix: Matrix
-    start: int
-    expert: int | None
-    part: Submatrix
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.part.shape if self.part.stack is None else (self.part.stack[1], *self.part.shape)
-
-
-class VectorPlace(NamedTuple):
-    parameter: Tensor
-    start: int
-    kept: slice
-    shape: tuple[int, ...]
-
-
-Places = Mapping[str, Sequence[MatrixPlace | VectorPlace]]
-"""By the name of a checkpoint's tensor."""
 
 
 class Weights:
@@ -93,7 +41,7 @@ class Weights:
         self._format = Format(quantization, rounds_inputs=True) if quantization else Format.of(dtype)
         self._coded = coded or {}
         self._used: set[str] = set()
-        self.places: defaultdict[str, list[MatrixPlace | VectorPlace]] = defaultdict(list)
+        self.places: dict[str, list[MatrixPlace | VectorPlace]] = defaultdict(list)
         self.expanded: dict[str, Matrix] = {}
         """The matrices of a quantised checkpoint that had to be held as floats, each under the path of one part."""
 

@@ -1,6 +1,6 @@
 """Where a decoder's weights come from."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -58,21 +58,6 @@ class Adapter(Protocol):
 
     def replaces(self, name: str) -> bool:
         """Whether the source has the adapter's tensor under this name, in place of the checkpoint's."""
-
-
-@dataclass(frozen=True)
-class StateDict:
-    """A source of tensors in memory, under their checkpoint names."""
-
-    tensors: Mapping[str, Tensor]
-
-    @property
-    def names(self) -> Collection[str]:
-        return self.tensors.keys()
-
-    def copy(self, name: str, shape: tuple[int, ...], index: Index, out: Tensor) -> None:
-        check_shape("The state dict", name, tuple(self.tensors[name].shape) if name in self.tensors else None, shape)
-        out.copy_(self.tensors[name].detach()[index])
 
 
 def check_shape(owner: str, name: str, found: tuple[int, ...] | None, expected: tuple[int, ...]) -> None:
