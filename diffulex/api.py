@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from torch import nn
@@ -140,13 +140,15 @@ class Diffulex:
         *,
         stream: bool = True,
         max_branch_rows: int | None = None,
+        group: Hashable = None,
     ) -> int:
         """Queue one request for `step`, and give its id. Ids never repeat. Without `stream`, only its end is given.
 
         `max_branch_rows` refuses a request whose strategy may ask for more rows of branches in one step.
+        Requests with an equal `group`, such as one client's, share one turn at the token budget, seats and pages.
         """
         params = SamplingParams() if sampling_params is None else sampling_params
-        job = (intake := self._intake)(prompt, params, watched=stream)
+        job = (intake := self._intake)(prompt, params, stream, group)
         if max_branch_rows is not None and job.branch_rows > max_branch_rows:
             raise UsageError(
                 f"The branches of {job.strategy_name} would take up to {job.branch_rows} rows in each step, and "
@@ -154,7 +156,7 @@ class Diffulex:
             )
         with self._turn:
             if intake is not self._intake:
-                job = self._intake(prompt, params, watched=stream)
+                job = self._intake(prompt, params, stream, group)
             self._add(job)
         return job.id
 
@@ -373,4 +375,7 @@ class Diffulex:
 def _announce(config: Config, backend: Backend) -> None:
     """Printed, since a log record would be lost on the many who don't set logging up. The logger can silence it."""
     if logging.getLogger("diffulex").level <= logging.INFO:
-        print(f"Diffulex runs {config.model.name!r} on {backend.description}.", file=sys.stderr)
+        model, strategy = config.model, config.settings()["decoding_strategy"][0]
+        alignment = "shift" if config.strategy().needs_shift else model.alignment
+        how = f"family {model.family}, strategy {strategy}, alignment {alignment}"
+        print(f"Diffulex runs {model.name!r} ({how}) on {backend.description}.", file=sys.stderr)

@@ -24,7 +24,8 @@ def test_one_line_says_where_it_runs(capsys, caplog):
     llm = load("sdar", kernels="torch", num_pages=64)
     llm.reconfigure(device="cpu", kernels="torch", num_pages=32)
     line = "on cpu in float32 with the torch kernels, using 0.5 MiB for weights and up to 2.0 MiB for K/V."
-    assert capsys.readouterr().err == f"Diffulex runs {checkpoint('sdar')!r} {line}\n"
+    how = "(family sdar, strategy block, alignment no_shift)"
+    assert capsys.readouterr().err == f"Diffulex runs {checkpoint('sdar')!r} {how} {line}\n"
     with caplog.at_level(logging.WARNING, "diffulex"):
         load("sdar")
     assert capsys.readouterr().err == ""

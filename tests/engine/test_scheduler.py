@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from diffulex import SamplingParams, UsageError
-from support import answer, drain, engine_of, load, preempt, script
+from support import answer, drain, engine_of, load, preempt, running, script
 from support.pairs import every_pair, params
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*not trained for")
@@ -225,3 +225,33 @@ def test_the_oldest_finishes_when_both_the_budget_and_the_pages_are_short(shared
     outputs = llm.generate(prompts, its)
     assert outputs[0].preemptions == 0 < sum(output.preemptions for output in outputs)
     assert [answer(output) for output in outputs] == [answer(each) for each in shared("sdar").generate(prompts, its)]
+
+
+SHORT_OF = {
+    "rows": {"max_num_batched_tokens": 128},
+    "seats": {"max_num_reqs": 4},
+    "pages": {"page_size": 4, "num_pages": 48},
+}
+
+
+@pytest.mark.parametrize("options", SHORT_OF.values(), ids=SHORT_OF)
+def test_a_group_of_many_answers_delays_a_newcomer_no_more_than_one_request(shared, options):
+    llm, its = load("llada", **options), params("semi_ar", max_tokens=24, ignore_eos=True)
+    prompts = [TEXT[index : index + 8] for index in range(16)]
+    ids = [llm.add_request(prompt, its, group="many") for prompt in prompts]
+    llm.step()
+    short = llm.add_request([1] * 14, params("semi_ar", max_tokens=2, ignore_eos=True))
+    steps = next(step for step in range(1, 999) if any(o.req_id == short and o.is_finished for o in llm.step()[0]))
+    assert steps <= 4
+    ended = {output.req_id: answer(output) for output in drain(llm)}
+    assert [ended[req_id] for req_id in ids] == [answer(output) for output in shared("llada").generate(prompts, its)]
+
+
+def test_a_group_alone_fills_the_budget_and_two_groups_even_out():
+    llm, its = load("llada", max_num_reqs=6, max_num_batched_tokens=128), params("semi_ar", max_tokens=24)
+    first = [llm.add_request([index] * 8, its, group=1) for index in range(8)]
+    assert len(llm.step()[0]) == 4
+    second = [llm.add_request([index] * 8, its, group=2) for index in range(8)]
+    for _ in range(4):
+        llm.step()
+    assert running(llm) == first[:3] + second[:3]

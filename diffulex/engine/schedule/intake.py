@@ -4,7 +4,7 @@ import itertools
 import logging
 import operator
 import traceback
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,8 @@ class Job:
     strategy: Strategy[Any]
     strategy_name: str
     """Of the user's class, even where something has wrapped it."""
+    group: Hashable
+    """Requests that have the same share one turn."""
     watched: bool = True
     """Its caller reads the output before it ends."""
     extent: int = 0
@@ -111,7 +113,7 @@ class Intake:
         each = each_answer(params) if isinstance(params, SamplingParams) else [params]
         return [self(prompt, own, watched=False) for own in each]
 
-    def __call__(self, prompt: Prompt, params: SamplingParams, watched: bool = True) -> Job:
+    def __call__(self, prompt: Prompt, params: SamplingParams, watched: bool = True, group: Hashable = None) -> Job:
         if not isinstance(params, SamplingParams):
             raise UsageError(f"Expected SamplingParams, not {type(params).__name__}.")
         if not self._num_pages:
@@ -140,7 +142,9 @@ class Intake:
         else:
             limit = min(len(ids) + params.max_tokens, max_len)
         seq = Sequence(ids, params, model, limit, model.mask_token_id if strategy.needs_mask else None)
-        job = Job(next(self._ids), seq, strategy, type(strategy).__name__, watched)
+        req_id = next(self._ids)
+        key = req_id if group is None else (hash(group),)  # which, unlike any object, is equal to its copy in a replica
+        job = Job(req_id, seq, strategy, type(strategy).__name__, key, watched)
         guesses = params.speculative_steps
         job.speculative_steps = self._config.options.speculative_steps if guesses is None else guesses
         try:

@@ -35,6 +35,7 @@ class Request:
     def __init__(self, job: Job, decode: Decode, page_size: int, shift: int, slots: AdapterSlots) -> None:
         self.decoding = Decoding(job, shift, slots)
         self.output = job.new_output()
+        self.group = job.group
         self.pages = array("q")
         self.lent = array("q")
         """The pages of its branches and guesses, which it holds for one model call."""

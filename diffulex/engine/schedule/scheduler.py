@@ -1,8 +1,8 @@
 """Chooses what each step computes, and who holds which pages."""
 
 import itertools
-from collections import OrderedDict, deque
-from collections.abc import Iterator
+from collections import Counter, OrderedDict, deque
+from collections.abc import Hashable, Iterator
 
 import numpy as np
 
@@ -12,18 +12,20 @@ from diffulex.engine.schedule.decoding import Step
 from diffulex.engine.schedule.flatten import slots_of
 from diffulex.engine.schedule.pages import PagePool
 from diffulex.engine.schedule.request import Piece, Request
+from diffulex.engine.schedule.waiting import Waiting
 
 
 class Scheduler:
     """Requests take turns at the token budget, and the oldest has first call on the pages.
 
     A round gives one turn to each running request, oldest first, and then to newcomers. It usually fits in one step.
-    Otherwise the next step goes on where the budget ran out.
+    Otherwise the next step goes on where the budget ran out. The requests of a group share one turn, of at most one
+    budget, and the largest group is the first to give up seats and pages.
     """
 
     def __init__(self, options: EngineOptions, num_pages: int) -> None:
         self.pool = PagePool(num_pages)
-        self.waiting: OrderedDict[Request, None] = OrderedDict()
+        self.waiting = Waiting[Request]()
         self.running: OrderedDict[Request, None] = OrderedDict()
         self.ended: dict[Request, None] = {}
         """Retired requests, until the engine collects them."""
@@ -32,38 +34,48 @@ class Scheduler:
         """The running requests whose turn in this round is still to come."""
         self._newcomers = 0
         """How many more requests this round may admit."""
+        self._seats = Counter[Hashable]()
+        """The running requests of each group."""
+        self._spent: dict[Hashable, int] = {}
+        """The rows that each group has had in this round."""
+        self._served: set[Hashable] = set()
+        """The groups whose turn in this round is over."""
+        self._pieces: dict[Request, Piece] = {}
 
     def add(self, request: Request) -> None:
-        self.waiting[request] = None
+        self.waiting.add(request)
 
     def schedule(self) -> list[Piece]:
         """The pieces of the next step, each with its pages in place."""
-        pieces: list[Piece] = []
-        budget = self._options.max_num_batched_tokens
+        pieces = self._pieces = {}
+        budget = whole_budget = self._options.max_num_batched_tokens
         under_way: set[bytes] = set()  # the keys of pages that other requests are computing
         for request in self._turns():
-            if self._plan(request) is None:
+            if request.group in self._served or self._plan(request) is None:
                 continue
             unpublished = request.prefix.keys[request.published :]
             if unpublished and unpublished[0] in under_way and self._can_share(request):
                 continue  # sharing those pages next step is cheaper than computing them twice
             piece = request.piece(budget)
-            if (size := piece.step.size) > budget and pieces:
+            size, spent = piece.step.size, self._spent.get(request.group, 0)
+            if spent and spent + size > whole_budget:
+                self._served.add(request.group)
+                continue
+            if size > budget and pieces:
                 self._round.appendleft(request)  # it opens the next step, where a piece of any size may run
                 break
             if (missing := self._missing_pages(request, [piece.step])) > self.pool.available:
                 self._make_room(request, missing)
-                pieces = [kept for kept in pieces if kept.request in self.running]
             if request in self.running:
                 if missing:
                     self._take_pages(request, [piece.step])
-                pieces.append(piece)
+                pieces[request], self._spent[request.group] = piece, spent + size
                 budget -= size
                 under_way.update(unpublished)
-        for piece in pieces:
+        for piece in pieces.values():
             if piece.request.speculative_steps and not self._round:
                 budget = self._add_guesses(piece, budget)
-        return pieces
+        return list(pieces.values())
 
     def conclude(self, request: Request) -> None:
         """After a model call: take back what was lent, and offer the pages that became final to the prefix cache."""
@@ -74,19 +86,16 @@ class Scheduler:
             request.published += 1
 
     def preempt(self, request: Request) -> None:
-        del self.running[request]
-        self._release(request)
-        self.waiting[request] = None
-        self.waiting.move_to_end(request, last=False)
+        self._unseat(request)
+        self.waiting.add(request, in_front=True)
         request.preempt()
 
     def retire(self, request: Request) -> None:
         """Take back the pages of a request that has ended, wherever it was."""
         if request.output.finish_reason == "error":
             self.pool.forget(request.pages)  # they may hold the NaN that ended it
-        self._release(request)
-        self.running.pop(request, None)
-        self.waiting.pop(request, None)
+        self._unseat(request)
+        self.waiting.discard(request)
         self.ended[request] = None
 
     def _turns(self) -> Iterator[Request]:
@@ -96,6 +105,7 @@ class Scheduler:
             had.add(request)
             yield request
         self._round, self._newcomers = deque(self.running), self._options.max_num_reqs
+        self._spent, self._served = {}, set()
         for request in self._rest_of_round():
             if request in had:
                 break
@@ -108,19 +118,22 @@ class Scheduler:
                 yield request
 
     def _admit(self) -> Request | None:
-        """Start the next waiting request, if that takes no page from a running one."""
-        while self.waiting and self._newcomers and len(self.running) < self._options.max_num_reqs:
-            request = next(iter(self.waiting))
-            if self._plan(request) is None:
-                continue
-            # Leave each running request a page to grow into, or the newcomer would be preempted at once.
-            if self._missing_pages(request, [request.decoding.step()]) + len(self.running) > self.pool.available:
+        """Start the next waiting request, if that takes a seat or a page from none but a larger group."""
+        while self._newcomers and (request := self.waiting.first(self._seats, self._served)):
+            if len(self.running) < self._options.max_num_reqs:
+                if self._plan(request) is None:
+                    continue
+                # Leave each running request a page to grow into, or the newcomer would be preempted at once.
+                if self._missing_pages(request, [request.decoding.step()]) + len(self.running) <= self.pool.available:
+                    self.waiting.discard(request)
+                    self.running[request] = None
+                    self._seats[request.group] += 1
+                    self._newcomers -= 1
+                    return request
                 self._release(request)
-                return None
-            del self.waiting[request]
-            self.running[request] = None
-            self._newcomers -= 1
-            return request
+            if max(self._seats.values(), default=0) <= self._seats[request.group] + 1:
+                break
+            self.preempt(self._first_to_go())
         return None
 
     def _plan(self, request: Request) -> Forward | None:
@@ -190,10 +203,21 @@ class Scheduler:
             del request.lent[:]
 
     def _make_room(self, request: Request, missing: int) -> None:
-        """Preempt the newest requests until there are enough pages, or until that reaches this request."""
+        """Preempt requests until there are enough pages, or until that reaches this request."""
         self._newcomers = 0
         while missing > self.pool.available and request in self.running:
-            self.preempt(next(reversed(self.running)))
+            self.preempt(self._first_to_go())
+
+    def _first_to_go(self) -> Request:
+        """The newest request of the largest group."""
+        return max(reversed(self.running), key=lambda request: self._seats[request.group])
+
+    def _unseat(self, request: Request) -> None:
+        self._release(request)
+        self._pieces.pop(request, None)
+        if request in self.running:
+            del self.running[request]
+            self._seats -= Counter([request.group])
 
     def _release(self, request: Request) -> None:
         self._take_back(request)

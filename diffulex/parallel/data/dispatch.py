@@ -5,7 +5,7 @@ import dataclasses
 import pickle
 import queue
 import time
-from collections import OrderedDict
+from collections import Counter
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -17,6 +17,7 @@ from diffulex.contract.errors import UsageError, warn
 from diffulex.contract.outputs import Output, Stats
 from diffulex.engine.run.changes import Change, Update
 from diffulex.engine.schedule.intake import Job
+from diffulex.engine.schedule.waiting import Waiting
 from diffulex.parallel.data.link import Link
 from diffulex.parallel.data.messages import Abort, Command, Conclude, Configure, Prepare, Progress, Report
 from diffulex.parallel.data.tracked import Tracked
@@ -54,6 +55,11 @@ class _Replica:
         promised = sum(request.prompt_pages for request in self.held.values() if not request.has_started)
         return self.stats.num_pages - self.stats.pages_in_use - promised
 
+    def would_make_room(self, request: Tracked) -> bool:
+        """Its scheduler takes a seat and pages from a group that has more than its share."""
+        seats = Counter(each.group for each in self.held.values())
+        return request.deaths < _SUSPECT and max(seats.values()) > seats[request.group] + 1
+
 
 class Replicas:
     """The replicas run on by themselves. Outputs change only in `step` and `abort`, as with a single engine."""
@@ -62,7 +68,7 @@ class Replicas:
         self._link = link
         self._replicas = [_Replica(index) for index in range(config.options.data_parallel_size)]
         self._requests: dict[int, Tracked] = {}
-        self._queue: OrderedDict[int, Tracked] = OrderedDict()
+        self._queue = Waiting[Tracked]()
         self._updates: list[Progress] = []
         self._is_prefill = False
         try:
@@ -96,7 +102,8 @@ class Replicas:
 
     def add(self, job: Job) -> Output:
         self._check()
-        self._requests[job.id] = self._queue[job.id] = request = Tracked(job, self._options.page_size)
+        self._requests[job.id] = request = Tracked(job, self._options.page_size)
+        self._queue.add(request)
         return request.output
 
     def step(self) -> tuple[list[Output], bool]:
@@ -174,22 +181,24 @@ class Replicas:
             replica.awaited = replica.sent
 
     def _dispatch(self) -> None:
-        """In order of arrival, each request to the replica with room that holds the fewest."""
+        """In turn, each request to the replica with room that holds the fewest."""
         if not self._queue:
             return
         replicas = [each for each in self._living() if all(r.deaths < _SUSPECT for r in each.held.values())]
         spare = {replica.index: replica.spare_pages() for replica in replicas}
         commands: dict[int, list[Command]] = {}
-        while self._queue:
-            req_id, request = next(iter(self._queue.items()))
+        seats = Counter(request.group for replica in replicas for request in replica.held.values())
+        while request := self._queue.first(seats):
             most = 1 if request.deaths >= _SUSPECT else self._options.max_num_reqs
             roomy = [
                 r for r in replicas if not r.held or (len(r.held) < most and spare[r.index] >= request.prompt_pages)
-            ]
+            ] or [replica for replica in replicas if replica.would_make_room(request)]
             if not roomy:
                 break
             replica = min(roomy, key=lambda each: len(each.held))
-            replica.held[req_id] = self._queue.pop(req_id)
+            replica.held[request.output.req_id] = request
+            self._queue.discard(request)
+            seats[request.group] += 1
             spare[replica.index] -= request.prompt_pages
             commands.setdefault(replica.index, []).append(request.command)
             if request.deaths >= _SUSPECT:
@@ -234,8 +243,7 @@ class Replicas:
                 cause = f"{request.deaths} replicas died under it, the last with no other request. {failure.cause}"
                 self._updates.append(Progress(req_id, cause))
             else:
-                self._queue[req_id] = request
-                self._queue.move_to_end(req_id, last=False)
+                self._queue.add(request, in_front=True)
         if replica.handled and (left := len(self._living())):
             warn(f"Replica {replica.index} has died with {len(held)} requests, leaving {left}. {failure.cause}")
 
@@ -256,7 +264,7 @@ class Replicas:
     def _retire(self, request: Tracked) -> None:
         req_id = request.output.req_id
         del self._requests[req_id]
-        self._queue.pop(req_id, None)
+        self._queue.discard(request)
         for replica in self._replicas:
             if replica.held.pop(req_id, None) is not None:
                 self._send(replica, [Abort(req_id)], awaited=True)

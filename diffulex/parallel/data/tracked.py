@@ -20,6 +20,7 @@ class Tracked:
                 f"The strategy {type(job.strategy).__name__} can't be sent to a replica: {error}"
             ) from error
         self.output = job.new_output()
+        self.group = job.group
         self.prompt_pages = job.seq.prompt_len // page_size + 1
         self.has_started = False
         """On its present replica, whose reports then count its pages."""
