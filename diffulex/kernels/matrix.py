@@ -142,7 +142,7 @@ class Matrix(nn.Module):
 
     def is_plain(self, dtype: torch.dtype) -> bool:
         """Whether `planes["values"]` is W itself, in that dtype."""
-        return not isinstance(self.layout, Tiled) and "values" in self.planes and self.planes["values"].dtype == dtype
+        return not isinstance(self.layout, Tiled) and self.planes["values"].dtype == dtype
 
     def lay_out(self, layout: Layout) -> None:
         """Move a plain matrix into a kernel's layout. All modules that share it see the change."""

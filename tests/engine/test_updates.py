@@ -7,7 +7,6 @@ import torch
 
 from diffulex import Diffulex, DiffulexWarning, SamplingParams, UsageError
 from diffulex.engine import engine
-from diffulex.kernels.torch import onednn
 from support import adapter, checkpoint, engine_of, load
 from support.compressed import compress
 from support.gemma_oracle import build_gemma
@@ -24,8 +23,7 @@ NORM, HEAD = "model.norm.weight", "lm_head.weight"
     [{"kernels": "torch"}, {}, {"dtype": "bfloat16"}, {"quantization": "int8"}, {"lora_path": "dream-d2f"}],
     ids=str,
 )
-def test_the_tokens_are_a_fresh_engines(tmp_path, monkeypatch, options):
-    monkeypatch.setattr(onednn, "_SMALLEST_PACKED", 1)
+def test_the_tokens_are_a_fresh_engines(tmp_path, options):
     options = options | {"lora_path": adapter(options["lora_path"])} if "lora_path" in options else options
     check_updates(load("dream", **OPTIONS, **options), tmp_path, **options)
 

@@ -13,13 +13,13 @@ pytestmark = pytest.mark.slow
 
 TARGETS = os.environ.get("DIFFULEX_TEST_COMPILE", "90 --all").split(",")
 """Arguments for compile_kernels.py. CI names more, and runs them with the Tritons that PyTorch's CUDA builds pin."""
+SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
+"""The shared memory that one program may use, by compute capability."""
 
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_kernel_compiles_and_none_spills(target):
     pytest.importorskip("triton")
-    from diffulex.kernels.gpu.card import Card
-
     script = Path(__file__).with_name("compile_kernels.py")
     run = subprocess.run(
         [sys.executable, script, *target.split()],
@@ -33,7 +33,7 @@ def test_every_kernel_compiles_and_none_spills(target):
     sources = (Path(diffulex.kernels.__file__).parent / "gpu").glob("*.py")
     launched = {name for path in sources for name in re.findall(r"^ +(_\w+)\[", path.read_text(), re.MULTILINE)}
     assert {kernel["name"] for kernel in kernels} == launched
-    assert max(kernel["shared"] for kernel in kernels) <= Card(int(target.split()[0])).shared_memory
+    assert max(kernel["shared"] for kernel in kernels) <= 1024 * SHARED_KIB[int(target.split()[0])]
     assert [kernel for kernel in kernels if kernel["stack"]] == []
     assert not any(kernel["tf32"] for kernel in kernels)
     assert {kernel["name"] for kernel in kernels if kernel["mma"]} == {"_attend", "_grouped_product", "_product"}

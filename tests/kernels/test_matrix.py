@@ -50,7 +50,6 @@ def test_every_fp8_code_is_read_as_pytorch_reads_it():
 def test_rows_are_written_and_read_in_place_in_any_layout(format, kernels, outputs):
     weight, x, ids = torch.randn(outputs, 128), torch.randn(5, 128), torch.tensor([[74, 0], [33, 0]])
     layer = Linear(matrix_of(weight, format))
-    layer.weight.is_table = True
     select_ops("cpu", kernels).pack(layer)
     addresses = [plane.data_ptr() for plane in layer.parameters()]
     weight[29:70] = torch.randn(41, 128)

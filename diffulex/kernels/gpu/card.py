@@ -17,8 +17,3 @@ class Card(NamedTuple):
             return cls()
         properties = torch.cuda.get_device_properties(device)
         return cls(10 * properties.major + properties.minor, properties.multi_processor_count)
-
-    @property
-    def shared_memory(self) -> int:
-        """The bytes that one program may use. An unknown card gets the least of any since Ampere."""
-        return 1024 * {70: 96, 75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}.get(self.capability, 99)

@@ -8,13 +8,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from diffulex.kernels.batch import Batch
-from diffulex.kernels.linear import Activation, Experts, multiplied
+from diffulex.kernels.linear import Activation, Experts
 from diffulex.kernels.matrix import Matrix
 from diffulex.kernels.ops import Attention, Ops
 from diffulex.kernels.pool import Pool
 from diffulex.kernels.torch import sampler
 from diffulex.kernels.torch.attention import TorchAttention, inverse_rms
-from diffulex.kernels.torch.onednn import Blocked
 
 _EXPERT_ELEMENTS = 2**23
 """The most that the experts' inputs or outputs hold at once."""
@@ -25,8 +24,7 @@ class TorchOps(Ops):
     capturable = False
 
     def pack(self, model: nn.Module) -> None:
-        for matrix in filter(Blocked.suits, multiplied(model)):
-            matrix.lay_out(Blocked())
+        """`F.linear` takes the plain layout."""
 
     def norm(self, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
         normed = x * inverse_rms(x, eps)
