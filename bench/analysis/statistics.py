@@ -3,7 +3,11 @@
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from statistics import NormalDist, fmean, pvariance, stdev
+from statistics import NormalDist, fmean, stdev
+from typing import Any
+
+import numpy as np
+from scipy import integrate, optimize, special
 
 _Z = NormalDist().inv_cdf(0.975)
 
@@ -20,14 +24,53 @@ def wilson_interval(scores: Sequence[float], weights: Sequence[float] | None = N
     return max(0.0, min(mean, (centre - half) / shrink)), min(1.0, max(mean, (centre + half) / shrink))
 
 
-def paired_interval(differences: Sequence[float]) -> tuple[float, float]:
-    """The 95% interval of a mean paired difference, after Bonett and Price (2012).
+def paired_test(differences: Sequence[float]) -> dict[str, Any]:
+    """One test of the questions' mean difference: its p-value for 0, and the means that it doesn't reject at 5%.
 
-    It is Wald's with one more pair flipped each way, which keeps its coverage when few questions flip.
+    The bounds are those of Learned-Miller and Thomas (2019), which need no assumption but that a difference lies
+    from -1 to 1. If each is -1, 0 or 1, the p-value is that of McNemar's exact test.
     """
-    padded = [*differences, 1.0, -1.0]
-    mean, half = fmean(padded), _Z * math.sqrt(pvariance(padded) / len(padded))
-    return max(-1.0, mean - half), min(1.0, mean + half)
+    values, mean = np.array(differences, dtype=float), fmean(differences)
+    return {
+        "accuracy_difference": mean,
+        "interval": [_lower_bound(values), -_lower_bound(-values)],
+        "gained": int(np.sum(values > 0)),
+        "lost": int(np.sum(values < 0)),
+        "mcnemar_p": min(1.0, float(f"{2 * _one_sided_p(values if mean > 0 else -values, 0):.12g}")),
+    }
+
+
+def _lower_bound(values: np.ndarray) -> float:
+    def excess(mean: float) -> float:
+        return _one_sided_p(values, mean) - 0.025
+
+    least = -1 + 1e-9
+    return -1.0 if excess(least) >= 0 else optimize.brentq(excess, least, values.mean(), xtol=1e-9)
+
+
+def _one_sided_p(values: np.ndarray, mean: float) -> float:
+    """The chance that the values and one more of -1, under uniformly random weights, average at most `mean`.
+
+    Such weights are exponential variables over their sum, so this is the chance that a weighted sum of those is
+    positive. Its moment-generating function is inverted along a path through the saddle point, which keeps the digits
+    of a small chance. The path bends to the right, where the integrand dies out before it can oscillate.
+    """
+    if values.max() <= mean:
+        return 1.0
+    scales, counts = np.unique((mean - np.append(values, -1)) / (mean + 1), return_counts=True)  # the largest is 1
+
+    def log_integrand(s: Any) -> Any:
+        return -special.xlog1py(counts, -np.multiply.outer(s, scales)).sum(-1) - np.log(s)
+
+    saddle = optimize.minimize_scalar(log_integrand, bounds=(0, 1), method="bounded", options={"xatol": 1e-7}).x
+    width = (np.sum(counts * (scales / (1 - saddle * scales)) ** 2) + saddle**-2) ** -0.5
+    t = np.arange(0, 24, 1 / 12)
+    path, slope = 1j * np.sinh(t) + (np.cosh(t) - 1) / 4, 1j * np.cosh(t) + np.sinh(t) / 4
+    return float(integrate.trapezoid(np.exp(log_integrand(saddle + width * path)) * slope, t).imag * width / np.pi)
+
+
+def paired_interval(differences: Sequence[float]) -> tuple[float, float]:
+    return tuple(paired_test(differences)["interval"])
 
 
 def mean_and_deviation(values: Sequence[float]) -> tuple[float, float | None]:

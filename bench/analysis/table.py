@@ -11,10 +11,10 @@ from diffulex.contract.errors import UsageError, unknown, warn
 
 from ..store import Record
 from .collect import STRATEGY, Result, Row, run_folders
-from .compare import keyed, paired_test
+from .compare import keyed
 from .printing import label, shown
 from .repeats import main_figures
-from .statistics import mean_and_deviation
+from .statistics import mean_and_deviation, paired_test
 from .sweep import SEED, curves
 
 SPEEDS = ("tpf", "tokens_per_second", "positions_per_token")
