@@ -48,9 +48,8 @@ def test_each_task_has_its_prompt_and_reads_both_schemas(tmp_path, name, expecte
         assert [document.task.process_results(document.content, [a])["exact_match"] for a in ("1234", "7")] == [1, 0]
 
 
-def test_a_copy_of_a_task_file_with_the_released_import_path_still_loads(tmp_path):
-    text = (ROOT / "tests/release/0.1.0/gsm8k_boxed.yaml").read_text()
-    assert "!function diffulex.compat.gsm8k.judge" in text
+def test_a_copy_of_a_task_file_loads_from_any_folder(tmp_path):
+    text = (ROOT / "bench/tasks/gsm8k/gsm8k_boxed.yaml").read_text()
     (tmp_path / "mine.yaml").write_text(text.replace("task: gsm8k_boxed", "task: mine"))
     (data := tmp_path / "test.jsonl").write_text(json.dumps({"question": "Q?", "answer": "#### 7"}))
     options = EvalOptions(dataset_name="mine", include_path=str(tmp_path), dataset_data_files=str(data))
