@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 from tqdm.auto import tqdm
@@ -16,7 +17,10 @@ from .tasks.queries import Query, Translator, describe
 
 
 class DiffulexLM(LM):
-    """For `lm_eval.simple_evaluate(model=DiffulexLM(llm), ...)`. `options` are those of the `eval:` section."""
+    """For `lm_eval.simple_evaluate(model=DiffulexLM(llm), ...)`. `options` are those of the `eval:` section.
+
+    Without a `seed` among them, it follows lm-eval's `torch_random_seed`, as lm-eval's own models do.
+    """
 
     def __init__(self, llm: Diffulex, **options: Any) -> None:
         super().__init__()
@@ -25,6 +29,7 @@ class DiffulexLM(LM):
         self.llm = llm
         """The engine that answers."""
         self.translator = Translator(llm.config, llm.tokenizer, EvalOptions(**options))
+        self._has_seed = "seed" in options
         self.seconds = 0.0
         """The wall time for which the engine has had work, less what a caller took while the engine stood still."""
 
@@ -79,7 +84,8 @@ class DiffulexLM(LM):
         return {"diffulex": {"model_path": self.llm.config.model.name, **settings}}
 
     def _answer(self, requests: list[Instance]) -> list[Any]:
-        queries, responses = self.translator.queries(requests), {}
+        # lm-eval tells a model no seed. It seeds PyTorch, anew for each evaluation.
+        queries, responses = self.translator.queries(requests, None if self._has_seed else torch.initial_seed()), {}
         for query, output in tqdm(self.stream(queries), total=len(queries), unit="req", disable=None):
             if output.error is not None:  # lm-eval would score an empty string as a wrong answer
                 raise RuntimeError(f"{describe(query.instance)} failed. {output.error}")

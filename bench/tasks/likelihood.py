@@ -17,8 +17,13 @@ from diffulex.strategies.templates import Canvas, MultiBlock
 Masked = tuple[int, ...]
 
 
-def likelihood_params(config: Config, continuation: list[int], draws: int, seed: int) -> SamplingParams:
-    """A request whose `result` is (log-likelihood, is_greedy), under the attention of the engine's strategy."""
+def likelihood_params(
+    config: Config, continuation: list[int], draws: int, seed: int, closing: tuple[int, ...] = ()
+) -> SamplingParams:
+    """A request whose `result` is (log-likelihood, is_greedy), under the attention of the engine's strategy.
+
+    `closing` is what the tokenizer ends a text with. Only full attention can see it.
+    """
     layout = config.strategy()
     if layout.needs_shift and config.model.also_shifted:  # it keeps its text under causal attention
         layout = Autoregressive()
@@ -33,7 +38,8 @@ def likelihood_params(config: Config, continuation: list[int], draws: int, seed:
     elif isinstance(layout, Canvas | MultiBlock):
         scorer = MaskedLikelihood
         options |= {"draws": draws, "blocks": layout if isinstance(layout, MultiBlock) else None}
-        options["cfg_scale"] = getattr(layout, "cfg_scale", 0.0) if isinstance(layout, Canvas) else 0.0
+        if isinstance(layout, Canvas):
+            options |= {"cfg_scale": getattr(layout, "cfg_scale", 0.0), "closing": closing}
     else:
         lacks = "mask token" if config.model.mask_token_id is None else "strategy that is built on a template"
         raise UsageError(f"{config.model.name} has no {lacks}, so it gives no log-likelihood. Use a generation task.")
@@ -92,9 +98,11 @@ class MaskedLikelihood(Strategy[Estimate]):
     """Whose grid and attention to use. None is full attention, with the whole text as one block."""
     cfg_scale: float = 0.0
     """Guidance, under full attention: the logits are set against those of the same text with its prompt masked."""
+    closing: tuple[int, ...] = ()
+    """Under full attention, what follows the continuation. It is never masked or scored."""
 
     def branch_rows(self, seq: Sequence) -> int:
-        return seq.limit if self.cfg_scale else 0
+        return self.extent(seq) if self.cfg_scale else 0
 
     def start(self, seq: Sequence) -> Estimate:
         state = Estimate(self.blocks.origin(seq) if self.blocks else 0)
@@ -103,8 +111,8 @@ class MaskedLikelihood(Strategy[Estimate]):
 
     def plan(self, seq: Sequence, state: Estimate) -> Forward:
         masked, end = self._next(state), self._block_end(seq, state.start)
-        clean = [*seq.tokens, *self.continuation]
-        tokens = (clean + [seq.mask_id or 0] * (end - seq.limit))[:end]
+        clean = [*seq.tokens, *self.continuation, *self.closing]
+        tokens = (clean + [seq.mask_id or 0] * (end - len(clean)))[:end]
         for position in masked:
             tokens[position] = seq.mask_id or 0
         see = self.blocks.prompt_see(self.blocks.origin(seq)) if self.blocks else []
@@ -136,10 +144,10 @@ class MaskedLikelihood(Strategy[Estimate]):
         state.stored = 0
 
     def extent(self, seq: Sequence) -> int:
-        return self.blocks.extent(seq) if self.blocks else seq.limit
+        return self.blocks.extent(seq) if self.blocks else seq.limit + len(self.closing)
 
     def _block_end(self, seq: Sequence, start: int) -> int:
-        return self.blocks.block_end(seq, start) if self.blocks else seq.limit
+        return self.blocks.block_end(seq, start) if self.blocks else self.extent(seq)
 
     def _begin_block(self, seq: Sequence, state: Estimate) -> None:
         scored = tuple(range(max(state.start, seq.prompt_len), min(self._block_end(seq, state.start), seq.limit)))

@@ -14,7 +14,7 @@ from diffulex.config import Config
 from diffulex.contract.errors import warn
 from diffulex.contract.outputs import Output
 from diffulex.text.chat import ChatTemplate, Messages
-from diffulex.text.prompts import encode_prompt, encode_text, with_bos
+from diffulex.text.prompts import encode_gapped, encode_prompt, encode_text, with_bos
 
 from ..config.settings import EvalOptions
 from .likelihood import likelihood_params
@@ -65,6 +65,8 @@ class Translator:
         self._special = {id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._special_ids = {tokenizer.added_tokens_decoder[id].content: id for id in self._special}
         self._think_end = self._end_of_thought(options.think_end_token)
+        framed: list[Any] = encode_gapped(tokenizer, ["", None], config.model.vocab_size)
+        self._opening, self._closing = framed[: framed.index(None)], framed[framed.index(None) + 1 :]
 
     def render(self, messages: Messages, add_generation_prompt: bool = True) -> str:
         """Without the generation prompt, the answer continues the last message."""
@@ -74,11 +76,15 @@ class Translator:
             return text
         return self._tokenizer.apply_chat_template(messages, tokenize=False, continue_final_message=True, **variables)
 
-    def queries(self, instances: Iterable[Instance]) -> list[Query]:
-        """An instance that is listed several times is a task's repeat, and gets a new seed each time."""
+    def queries(self, instances: Iterable[Instance], seed: int | None = None) -> list[Query]:
+        """An instance that is listed several times is a task's repeat, and gets a new seed each time.
+
+        `seed` stands in for that of the options.
+        """
+        seed = self._options.seed if seed is None else seed
         queries, repeats, ignored = [], Counter[int](), set[str]()
         for instance in instances:
-            key = f"{self._options.seed} {instance.task_name} {instance.doc_id} {repeats[id(instance)]}"
+            key = f"{seed} {instance.task_name} {instance.doc_id} {repeats[id(instance)]}"
             repeats[id(instance)] += 1
             try:
                 # 48 bits survive any JSON reader. A question's choices share the seed, which steadies their ranking.
@@ -147,7 +153,9 @@ class Translator:
             )
         else:
             ids, continuation = self._encode_pair(*instance.args)
-            params, least = likelihood_params(self._config, continuation, options.mc_num, seed), len(continuation)
+            closing = tuple(self._frame(instance.args[0])[1])
+            params = likelihood_params(self._config, continuation, options.mc_num, seed, closing)
+            least = len(continuation) + len(closing)
         if len(ids) + least > limit:
             raise UsageError(
                 f"Its prompt of {len(ids)} tokens leaves no room for the answer within max_model_len {limit}. "
@@ -155,18 +163,36 @@ class Translator:
             )
         return Query(instance, encode_prompt(self._tokenizer, ids, self._config.model.vocab_size), params)
 
-    def _encode(self, text: str) -> list[int]:
-        tokenizer, add_bos = self._tokenizer, self._options.add_bos_token
-        has_bos = tokenizer.bos_token is not None and text.startswith(tokenizer.bos_token)
-        by_tokenizer = add_bos is None and not (has_bos or self._options.apply_chat_template)
-        ids = encode_text(tokenizer, text, add_special_tokens=by_tokenizer)
-        return with_bos(tokenizer, ids, if_missing=bool(add_bos), extra=self._options.extra_bos_token)
+    def _frame(self, text: str) -> tuple[list[int], list[int]]:
+        """What the tokenizer puts before and after a text, unless a template or the text itself sees to that."""
+        bos = self._tokenizer.bos_token
+        if self._options.apply_chat_template or (bos is not None and text.startswith(bos)):
+            return [], []
+        return [] if self._options.add_bos_token is False else self._opening, self._closing
 
-    def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
-        """As lm-eval splits them: whitespace that ends the context belongs to the continuation."""
-        ids = self._encode(context.rstrip())
-        answer = self._encode(context + continuation)[len(ids) :]
-        if not answer:
-            raise UsageError(f"The choice {continuation!r} adds no token to the prompt.")
+    def _bare(self, text: str) -> list[int]:
+        return encode_text(self._tokenizer, text, add_special_tokens=False)
+
+    def _encode(self, text: str) -> list[int]:
+        """A prompt is not closed, since its answer goes on with it."""
+        options, ids = self._options, self._frame(text)[0] + self._bare(text)
+        return with_bos(self._tokenizer, ids, if_missing=bool(options.add_bos_token), extra=options.extra_bos_token)
+
+    def _encode_pair(self, context: str, choice: str) -> tuple[list[int], list[int]]:
+        """As lm-eval splits them, where no token spans the cut: whitespace that ends the context goes to the choice."""
+        prompt = context.rstrip()
+        own = self._tokens_after(prompt, context[len(prompt) :] + choice)
+        if own is None:
+            # The prompt keeps its tokens, so that all choices follow the same ones. After a line break, a tokenizer
+            # puts no space before the choice, as it may at the start of a text.
+            splits = (self._tokens_after(before, choice) for before in (context, "\n", ""))
+            prompt, own = context, next(each for each in splits if each is not None)
+        if not own:
+            raise UsageError(f"The choice {choice!r} adds no token to the prompt.")
         bos = self._tokenizer.bos_token_id
-        return ids or [self._tokenizer.eos_token_id if bos is None else bos], answer
+        return self._encode(prompt) or [self._tokenizer.eos_token_id if bos is None else bos], own
+
+    def _tokens_after(self, before: str, text: str) -> list[int] | None:
+        """None if the two merge."""
+        start, whole = self._bare(before), self._bare(before + text)
+        return whole[len(start) :] if whole[: len(start)] == start else None

@@ -33,23 +33,30 @@ def test_lm_evals_own_models_stay():
     assert "hf" in model_registry
 
 
-@pytest.mark.slow
-def test_lm_evals_command_line_runs_a_task_with_the_originals_model_args(tmp_path, monkeypatch):
+def own_task(tmp_path, monkeypatch, args):
     data = {"data_files": {"test": str(DEMO_DATA / "test.jsonl")}, "cache_dir": str(tmp_path / "cache")}
     task = {"include": f"{diffulex_bench.TASKS}/gsm8k_sdar.yaml", "task": "local", "dataset_path": "json"}
     (tmp_path / "local.yaml").write_text(yaml.safe_dump(task | {"dataset_name": None, "dataset_kwargs": data}))
     # Indexing lm-eval's own tasks takes many seconds.
     build = TaskManager.__init__
     monkeypatch.setattr(TaskManager, "__init__", lambda self, **named: build(self, **named, include_defaults=False))
-    args = f"{ARGS},max_model_len=200,max_new_tokens=4,wait_ready=True,dtype=auto,save_dir={tmp_path / 'saved'}"
-    words = ["--model", "diffulex", "--model_args", args, "--tasks", "local", "--include_path", str(tmp_path)]
-    words += ["--limit", "2", "--log_samples", "--output_path", str(tmp_path / "out")]
-    monkeypatch.setattr(sys, "argv", ["lm-eval", *words])
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda results: None)
+    return ["--model", "diffulex", "--model_args", args, "--tasks", "local", "--include_path", str(tmp_path)]
+
+
+def lm_eval(monkeypatch, out, *words):
+    """Gives the samples that its command line logs."""
+    monkeypatch.setattr(sys, "argv", ["lm-eval", *words, "--limit", "2", "--log_samples", "--output_path", str(out)])
     with pytest.raises(SystemExit, match="0"):
         runpy.run_module("diffulex_bench.lm_eval_model", run_name="__main__")
+    return lines(next(out.rglob("samples_*.jsonl")))
 
-    logged = lines(next((tmp_path / "out").rglob("samples_*.jsonl")))
+
+@pytest.mark.slow
+def test_lm_evals_command_line_runs_a_task_with_the_originals_model_args(tmp_path, monkeypatch):
+    args = f"{ARGS},max_model_len=200,max_new_tokens=4,wait_ready=True,dtype=auto,save_dir={tmp_path / 'saved'}"
+    logged = lm_eval(monkeypatch, tmp_path / "out", *own_task(tmp_path, monkeypatch, args))
     prompts = [each["arguments"]["gen_args_0"]["arg_0"] for each in logged]
     llm = Diffulex(MODEL, max_model_len=200, **OURS)
     outputs = llm.generate(prompts, SamplingParams(0, 8192))
@@ -60,6 +67,16 @@ def test_lm_evals_command_line_runs_a_task_with_the_originals_model_args(tmp_pat
     assert stats["total_nfe"] == sum(output.nfe for output in outputs)
     results = json.loads(next((tmp_path / "out").rglob("results_*.json")).read_text())
     assert results["results"]["local"]["exact_match,none"] == 0
+
+
+@pytest.mark.slow
+def test_the_seed_of_lm_evals_command_line_reaches_the_samples(tmp_path, monkeypatch):
+    words = own_task(tmp_path, monkeypatch, f"{ARGS},max_model_len=200")
+    replies = []
+    for run, seed in enumerate("121"):
+        sampled = ["--gen_kwargs", "do_sample=True,temperature=5,max_gen_toks=8", "--seed", seed]
+        replies.append([each["resps"] for each in lm_eval(monkeypatch, tmp_path / f"out{run}", *words, *sampled)])
+    assert replies[0] == replies[2] != replies[1]
 
 
 def test_generation_settings_are_fallbacks_for_the_tasks():

@@ -142,6 +142,17 @@ def test_the_adapter_gives_lm_evals_evaluator_what_the_command_gives(bench):
     assert failing.is_finished()
 
 
+def test_lm_evals_seed_reaches_the_adapter_unless_it_has_its_own(bench):
+    definition = gsm8k("gsm8k.yaml", DEMO_DATA, bench.folder) | {"num_fewshot": 0}
+
+    def replies(lm, seed):
+        return str([each["resps"] for each in reference(lm, definition, limit=2, torch_random_seed=seed)[1]])
+
+    with Diffulex("demo") as llm:
+        following, own = (DiffulexLM(llm, temperature=50, max_tokens=8, **more) for more in ({}, {"seed": 1}))
+        assert replies(following, 2) != replies(following, 1) == replies(own, 2)
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not GSM8K.exists(), reason="needs a copy of GSM8K")
 def test_smollm2_on_real_questions(bench):
