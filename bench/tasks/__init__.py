@@ -28,6 +28,7 @@ from .data.tables import Table
 from .data.vetting import naming_the_row, vet_rows, vet_targets
 from .derived import DERIVED
 from .execution import local_code_eval
+from .gold import vet_solutions
 from .private import Entry, Kind, load_yaml
 
 
@@ -82,7 +83,9 @@ def load_documents(options: EvalOptions, render: Callable[..., str]) -> list[Doc
     # Last, so that a scorer which draws from the global generators can't change a prompt.
     for name, (task, tables) in tasks.items():
         with _blamed_on(name, options):
-            vet_targets(task, [each.instances[0] for each in documents if each.task is task], tables, options)
+            first = [each.instances[0] for each in documents if each.task is task]
+            vet_targets(task, first, tables, options)
+            vet_solutions(task, first, options)
     return documents
 
 

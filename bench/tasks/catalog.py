@@ -5,15 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import lm_eval.tasks
 import yaml
 from lm_eval.tasks import TaskManager
 
 from diffulex.contract.errors import UsageError, nearest
 
-from .private import Entry, Kind, load_yaml
+from .private import BUILT_IN, Entry, Kind, load_yaml
 
-BUILT_IN = Path(lm_eval.tasks.__file__).parent
 _GSM8K = Path(__file__).parent / "gsm8k"
 _NAME = re.compile(rb"""^["']?(?:task|group)["']?: *["']?([\w.-]+)""", re.MULTILINE)
 

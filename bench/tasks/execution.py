@@ -2,49 +2,43 @@
 
 import contextlib
 import math
-import os
-import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from .private import replace_in_task
+
 TIMEOUT_SECONDS = 10.0
-
-# Only a program that runs to its end leaves the mark, so `sys.exit(0)` passes nothing.
-_HARNESS = """
-import os, pathlib, resource, sys
-if sys.platform == "linux":
-    resource.setrlimit(resource.RLIMIT_AS, (4 << 30, 4 << 30))
-mark = pathlib.Path("passed").absolute()
-exec(compile(pathlib.Path("program.py").read_bytes(), "program.py", "exec"), {})
-mark.touch()
-os._exit(0)
-"""
+FENCE = "```"
 
 
-def passes(program: str, timeout: float = TIMEOUT_SECONDS) -> bool:
+def outcome(program: str, timeout: float = TIMEOUT_SECONDS) -> str:
+    """Either "passed", if the program runs to its end, or why it didn't: syntax, assertion, exception or time."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         Path(folder, "program.py").write_text(program, encoding="utf-8", errors="replace")
         with subprocess.Popen(
-            [sys.executable, "-I", "-c", _HARNESS],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
+            [sys.executable, "-I", str(Path(__file__).with_name("supervisor.py")), str(timeout)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             cwd=folder,
             env={"OMP_NUM_THREADS": "1"},  # and none of the user's tokens
             start_new_session=True,
-        ) as process:
-            try:
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(timeout)
-            finally:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-        return Path(folder, "passed").exists()
+            text=True,
+        ) as supervisor:
+            assert supervisor.stdout is not None
+            if not (said := supervisor.stdout.readline().strip()):
+                raise RuntimeError(f"The process that runs the program ended with status {supervisor.wait()}.")
+            return said
+
+
+def passes(program: str, timeout: float = TIMEOUT_SECONDS) -> bool:
+    return outcome(program, timeout) == "passed"
 
 
 class CodeEval:
@@ -54,7 +48,7 @@ class CodeEval:
         self, references: Sequence[str], predictions: Sequence[Sequence[str]], k: Sequence[int]
     ) -> tuple[dict[str, float], None]:
         counts = [
-            (len(candidates), sum(not passes(f"{candidate}\n{tests}") for candidate in candidates))
+            (len(candidates), sum(n for code, n in Counter(candidates).items() if not passes(f"{code}\n{tests}")))
             for tests, candidates in zip(references, predictions, strict=True)
         ]
         scores = {
@@ -67,7 +61,10 @@ class CodeEval:
 
 @contextlib.contextmanager
 def local_code_eval() -> Iterator[None]:
-    """Task modules that are imported inside this block get `CodeEval`. They load their metric on import."""
+    """Code tasks that are loaded inside this block run their programs here, and lm-eval's own get their scorers mended.
+
+    A task's module loads its metric on import.
+    """
     import evaluate
 
     load = evaluate.load
@@ -77,3 +74,18 @@ def local_code_eval() -> Iterator[None]:
 
     with mock.patch.object(evaluate, "load", load_locally):
         yield
+    replace_in_task("mbpp", extract_code_blocks=_rest_of_the_fence)
+    replace_in_task("cruxeval", check_correctness=passes, extract_code_output=_asserted_output)
+
+
+def _rest_of_the_fence(reply: str) -> str:
+    """The prompt has opened it. lm-eval takes the first word for its language, and finds nothing if it stays open."""
+    code, _, rest = reply.partition(FENCE)
+    return code if code.strip() else rest.partition("\n")[2].partition(FENCE)[0]
+
+
+def _asserted_output(doc: Mapping[str, Any], reply: str, cot: bool) -> str:
+    """lm-eval strips a string of its quotes and cuts it at a #, which fails every right answer that is a string."""
+    call, answer = f"assert f({doc['input']})", reply.rpartition("[ANSWER]")[2].partition("[/ANSWER]")[0]
+    value = answer.rpartition(call)[2].split("==", 1)[-1] if "assert f" in answer else answer
+    return f"{doc['code']}\n{call} == " + value.strip().partition("\n")[0]

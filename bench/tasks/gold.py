@@ -1,15 +1,20 @@
-"""Whether a task's scorer can match a document's target, found by giving it that target as the reply."""
+"""Whether a task's scorer accepts a document's gold answer, found by giving it that answer as the reply."""
 
 import contextlib
 import dataclasses
+import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from lm_eval.api.instance import Instance
 from lm_eval.api.task import ConfigurableTask
 
-from .headline import Headline
+from diffulex.contract.errors import UsageError, warn
+
+from ..config.settings import EvalOptions
+from .execution import FENCE, passes
+from .headline import Headline, headline
 from .private import filters_of
 
 _WAYS_TO_ANSWER = (
@@ -24,6 +29,8 @@ _WAYS_TO_ANSWER = (
 )
 _MATCHING_METRICS = ("exact_match", "acc", "em")
 _DECIMAL_COMMA = re.compile(r"-?\d+,(?:\d{1,2}|\d{4,})")
+_SOLUTION_FIELDS = ("canonical_solution", "solution", "code")
+_SOLUTIONS_TRIED = 16  # each takes a process, and a broken scorer shows on a few
 
 
 class Fault(NamedTuple):
@@ -36,7 +43,7 @@ class Fault(NamedTuple):
 def unmatchable_targets(task: ConfigurableTask, instances: list[Instance], main: Headline) -> Iterator[Fault]:
     if main.metric not in _MATCHING_METRICS or task.config.unsafe_code or not instances:
         return
-    scorer = _Scorer(task, str(main.metric), main.filter)
+    scorer = _Scorer(task, main)
     answers = [_answer(task, instance.doc) for instance in instances]
     # pandas and Arrow store 4 as 4.0 in a column that has one fraction or one gap.
     were_floats = all(re.fullmatch(r"-?\d+\.(?:0|\d*[1-9])", answer) for answer in answers)
@@ -66,6 +73,49 @@ def unmatchable_targets(task: ConfigurableTask, instances: list[Instance], main:
     yield from sorted(faults, key=lambda fault: fault.doc_id)
 
 
+def vet_solutions(task: ConfigurableTask, instances: list[Instance], options: EvalOptions) -> None:
+    """For a code task. Running a rejected solution directly tells a broken scorer from a faulty row."""
+    main = headline(task, options.metric)
+    if not (task.config.unsafe_code and task.OUTPUT_TYPE == "generate_until" and main.metric):
+        return
+    scorer, lost, failing = _Scorer(task, main, ["{}"]), [], []
+    known = ((instance, solution) for instance in instances if (solution := _solution(task, instance.doc)))
+    tried = list(itertools.islice(known, _SOLUTIONS_TRIED))
+    for instance, (code, program, tests) in tried:
+        if _opens_a_fence(instance):
+            replies = [f"{code}\n{FENCE}"]
+        else:
+            replies = [code, f"{FENCE}python\n{program}\n{FENCE}", f"[ANSWER]\n{code}\n"]
+        if not scorer.accepts(instance, *replies):
+            (lost if passes(f"{program}\n{tests}") else failing).append(instance)
+    share = f"of the first {len(tried)} reference solutions"
+    if failing:
+        warn(f"In {task.task_name}, {len(failing)} {share} fail their own tests, as in document {failing[0].doc_id}.")
+    if lost:
+        text = f"The scorer of {task.task_name} rejects {len(lost)} {share}, although they pass their tests."
+        # Otherwise the task may want its code in a form that isn't tried here.
+        form_is_known = _opens_a_fence(lost[0]) or lost[0].args[0] == lost[0].doc.get("prompt")
+        if form_is_known and 2 * len(lost) > len(tried) and not (options.allow_faulty_data or options.resume):
+            raise UsageError(f"{text} Mend its filter, or to run all the same set eval.allow_faulty_data=true.")
+        warn(text)
+
+
+def _solution(task: ConfigurableTask, doc: Mapping[str, Any]) -> tuple[str, str, str] | None:
+    """What a right reply holds, the program that this makes, and its tests."""
+    field = next((name for name in _SOLUTION_FIELDS if isinstance(doc.get(name), str) and doc[name].strip()), None)
+    if field is None:
+        return None
+    if doc.keys() >= {"code", "input", "output"}:  # CRUXEval shows the code, and asks for an assertion about it
+        assertion = f"assert f({doc['input']}) == {doc['output']}"
+        return assertion, f"{doc['code']}\n{assertion}", ""
+    before = doc.get("prompt") or "" if field == "canonical_solution" else ""
+    return doc[field], before + doc[field] + (doc.get("suffix") or ""), _answer(task, doc)
+
+
+def _opens_a_fence(instance: Instance) -> bool:
+    return instance.args[0].count(FENCE) % 2 == 1
+
+
 def _answer(task: ConfigurableTask, doc: Mapping[str, Any]) -> str:
     target = task.doc_to_target(doc)
     if isinstance(target, int) and task.config.doc_to_choice is not None:
@@ -79,16 +129,16 @@ def _message(answer: str, fault: str) -> str:
 
 
 class _Scorer:
-    def __init__(self, task: ConfigurableTask, metric: str, filter: str) -> None:
-        self._task, self._metric, self._ways = task, metric, list(_WAYS_TO_ANSWER)
-        self._filter = next(each for each in filters_of(task) if each.name == filter)
+    def __init__(self, task: ConfigurableTask, main: Headline, ways: Sequence[str] = _WAYS_TO_ANSWER) -> None:
+        self._task, self._main, self._ways = task, main, list(ways)
+        self._filter = next(each for each in filters_of(task) if each.name == main.filter)
 
     def accepts(self, instance: Instance, *answers: str) -> bool:
         for way in self._ways:
             for answer in dict.fromkeys(answers):
                 with contextlib.suppress(Exception):  # a scorer that raises matches nothing
                     found = self._filtered(instance, way.format(answer))
-                    if self._task.process_results(instance.doc, [found])[self._metric] > 0:
+                    if self._main.among(self._task.process_results(instance.doc, [found])) > 0:
                         # What worked once comes first, since a comparison of formulas can take a second.
                         self._ways.sort(key=lambda other: other != way)
                         return True

@@ -1,6 +1,7 @@
 """Which of a task's scores is reported as its accuracy."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from lm_eval.api.metrics import mean
 from lm_eval.api.task import ConfigurableTask
@@ -18,6 +19,10 @@ class Headline(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.metric},{self.filter}" if self.metric else "none"
+
+    def among(self, metrics: Mapping[str, Any]) -> Any:
+        """Its value for one document. A metric may report under other names than its own, as pass_at_k does."""
+        return metrics.get(self.metric, next(iter(metrics.values()), None)) if self.metric else None
 
 
 def headline(task: ConfigurableTask, asked: str | None) -> Headline:

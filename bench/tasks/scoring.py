@@ -80,8 +80,7 @@ def _judge(document: Document, answers: Sequence[Answer], main: Headline) -> Rec
             verdict["unparsed"].append(ensemble.name)
         if ensemble.name == main.filter:
             verdict["answer"] = filtered[0] if answers[0].query.generates else _choice(answers, main)
-            # A metric may report under other names than its own, as pass_at_k does.
-            value = metrics.get(main.metric, next(iter(metrics.values()), None)) if main.metric else None
+            value = main.among(metrics)
             verdict["score"] = float(value) if isinstance(value, int | float) and 0 <= value <= 1 else None
     return verdict
 

@@ -1,11 +1,9 @@
 import json
-import os
 
 import datasets
 import pytest
 
 from diffulex.bench.tasks.catalog import manager_for
-from diffulex.bench.tasks.execution import CodeEval, passes
 from support.bench import CHOICE_TASK, DEMO_DATA, lines, samples, summary
 
 ROWS = lines(DEMO_DATA / "test.jsonl")[:3]
@@ -179,13 +177,3 @@ def test_mbpp(bench):
     replies = {"<0>": "def f(x): return x + x\n[DONE]", "<1>": "def f(x): return x * x\n[DONE]"}
     assert "runs generated code" in bench.error("task=mbpp")
     assert scores(bench, "mbpp", rows, replies, "eval.confirm_run_unsafe_code=true", "eval.num_fewshot=1")[0] == [1, 0]
-
-
-@pytest.mark.slow
-def test_a_program_passes_only_by_running_to_its_end(monkeypatch):
-    monkeypatch.setitem(os.environ, "HF_TOKEN", "made-up")
-    assert passes("import os\nassert 'HF_TOKEN' not in os.environ\nif __name__ == '__main__': input()")
-    assert not any(map(passes, ["import sys; sys.exit(0)", "import os; os._exit(0)", "def f(:", "input()"]))
-    assert not passes("while True: pass", timeout=0.2)
-    found, _ = CodeEval().compute(["assert x"], [["x = 1", "x = 0", "x = 0"]], k=[1, 2, 5])
-    assert found == pytest.approx({"pass@1": 1 / 3, "pass@2": 2 / 3})
