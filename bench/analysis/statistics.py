@@ -7,7 +7,7 @@ from statistics import NormalDist, fmean, stdev
 from typing import Any
 
 import numpy as np
-from scipy import integrate, optimize, special
+from scipy import integrate, optimize
 
 _Z = NormalDist().inv_cdf(0.975)
 
@@ -58,15 +58,13 @@ def _one_sided_p(values: np.ndarray, mean: float) -> float:
     if values.max() <= mean:
         return 1.0
     scales, counts = np.unique((mean - np.append(values, -1)) / (mean + 1), return_counts=True)  # the largest is 1
-
-    def log_integrand(s: Any) -> Any:
-        return -special.xlog1py(counts, -np.multiply.outer(s, scales)).sum(-1) - np.log(s)
-
-    saddle = optimize.minimize_scalar(log_integrand, bounds=(0, 1), method="bounded", options={"xatol": 1e-7}).x
+    saddle = optimize.brentq(lambda s: s * np.sum(counts * scales / (1 - s * scales)) - 1, 0, 1 - 1e-9)
     width = (np.sum(counts * (scales / (1 - saddle * scales)) ** 2) + saddle**-2) ** -0.5
     t = np.arange(0, 24, 1 / 12)
-    path, slope = 1j * np.sinh(t) + (np.cosh(t) - 1) / 4, 1j * np.cosh(t) + np.sinh(t) / 4
-    return float(integrate.trapezoid(np.exp(log_integrand(saddle + width * path)) * slope, t).imag * width / np.pi)
+    s, ds = saddle + width * (1j * np.sinh(t) + (np.cosh(t) - 1) / 4), width * (1j * np.cosh(t) + np.sinh(t) / 4)
+    terms = 1 - np.outer(s, scales)
+    log_mgf = -np.sum(counts * (np.log(abs(terms)) + 1j * np.angle(terms)), axis=1)  # a complex log is slow near 1
+    return float(integrate.trapezoid(np.exp(log_mgf) * ds / s, t).imag / np.pi)
 
 
 def paired_interval(differences: Sequence[float]) -> tuple[float, float]:

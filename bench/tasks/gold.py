@@ -78,7 +78,7 @@ def vet_solutions(task: ConfigurableTask, instances: list[Instance], options: Ev
     main = headline(task, options.metric)
     if not (task.config.unsafe_code and task.OUTPUT_TYPE == "generate_until" and main.metric):
         return
-    scorer, lost, failing = _Scorer(task, main, ["{}"]), [], []
+    scorer, lost, failing = _Scorer(task, main, ["{}"]), list[Instance](), list[Instance]()
     known = ((instance, solution) for instance in instances if (solution := _solution(task, instance.doc)))
     tried = list(itertools.islice(known, _SOLUTIONS_TRIED))
     for instance, (code, program, tests) in tried:
