@@ -5,7 +5,7 @@ import re
 import warnings
 from typing import TYPE_CHECKING, Any
 
-from diffulex.loading.checkpoint import ADAPTER_FILES, open_adapter
+from diffulex.loading.checkpoint import open_adapter
 from diffulex.loading.files import read_config
 from diffulex.loading.tensor_files import unwrapped
 from diffulex.models.architecture import Architecture
@@ -29,7 +29,7 @@ def adapter_info(location: Location, config: ConfigFile) -> AdapterInfo:
     import peft
 
     config.expect(peft_type="LORA")
-    config.whole("r"), config.number("lora_alpha")  # peft would take its defaults
+    config.whole("r", 8), config.number("lora_alpha", 8)  # peft checks neither
     known = {field.name for field in dataclasses.fields(peft.LoraConfig)}
     if newer := [key for key, value in config.values.items() if value and key not in known]:
         raise config.error(f"the adapter uses {', '.join(newer)}, which peft {peft.__version__} doesn't know")
@@ -76,19 +76,16 @@ def layer_order(adapter: AdapterInfo) -> list[int]:
     return [index for start, end in adapter.settings.get("layer_replication") or () for index in range(start, end)]
 
 
-def adapted_architecture(base: Architecture, adapter: AdapterInfo, *, new_tokenizer: bool) -> Architecture:
+def adapted_architecture(base: Architecture, adapter: AdapterInfo) -> Architecture:
     """With the adapter's layers and its size of vocabulary."""
     if order := layer_order(adapter):
         if not 0 <= min(order) <= max(order) < len(base.layers):
             config = read_config(adapter.location.folder / ADAPTER_CONFIG)
             raise config.error(f"layer_replication reaches outside the model's {len(base.layers)} layers")
         base = dataclasses.replace(base, layers=tuple(base.layers[index] for index in order))
-    # Only the tensors show a resized vocabulary. Without a new tokenizer that is too rare to download them early.
-    if new_tokenizer or any((adapter.location.folder / file).exists() for file in ADAPTER_FILES):
-        vocabulary = re.compile(
-            rf"({re.escape(base.names.embedding)}|{re.escape(base.names.head)})(\.(?!lora_)\w+)*\.weight"
-        )
-        for name, stored in open_adapter(adapter.location).stored.items():
-            if vocabulary.fullmatch(name) and stored.shape[1:] == (base.hidden_size,):
-                return dataclasses.replace(base, vocab_size=stored.shape[0])
+    # Only the tensors show a resized vocabulary.
+    tables = "|".join(map(re.escape, (base.names.embedding, base.names.head)))
+    for name, stored in open_adapter(adapter.location).stored.items():
+        if re.fullmatch(rf"({tables})(\.(?!lora_)\w+)*\.weight", name) and stored.shape[1:] == (base.hidden_size,):
+            return dataclasses.replace(base, vocab_size=stored.shape[0])
     return base

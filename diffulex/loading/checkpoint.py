@@ -17,7 +17,8 @@ from diffulex.models.inspected import Location
 
 INDEX = "model.safetensors.index.json"
 _CHECKPOINT_FILES = ("model.safetensors", INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
-ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_VARIANTS = ("*model.*.index.*.json", "model.*.safetensors", "pytorch_model.*.bin")
+_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _CHUNK_BYTES = 16 << 20
 
 
@@ -47,28 +48,37 @@ class Tensors:
 
 def has_weights(location: Location) -> bool:
     """Whether it is a whole model. Some trainers save the base's config.json beside an adapter."""
-    if location.revision is not None:
-        return (location.folder / "config.json").exists() and _first_of(_CHECKPOINT_FILES, location) is not None
-    return any((location.folder / file).exists() for file in _CHECKPOINT_FILES)
+    may_have = location.revision is None or location.holds(["config.json"])
+    return may_have and _first_of(_checkpoint_files(location), location, optional=True) is not None
 
 
 def open_checkpoint(location: Location) -> Tensors:
     """A quantised checkpoint reads like the float one that it stands for."""
-    scheme, tensors = (
-        read_scheme(location.folder),
-        _open(f"The checkpoint {location.name}", location, _CHECKPOINT_FILES),
-    )
+    scheme = read_scheme(location.folder)
+    tensors = _open(f"The checkpoint {location.name}", location, _checkpoint_files(location))
     return tensors if scheme is None else Tensors(tensors.owner, decoded(tensors.owner, tensors.stored, scheme))
 
 
 def open_adapter(location: Location) -> Tensors:
-    return _open(f"The adapter {location.name}", location, ADAPTER_FILES)
+    return _open(f"The adapter {location.name}", location, _ADAPTER_FILES)
 
 
-def _first_of(choices: Sequence[str], location: Location) -> str | None:
+def _checkpoint_files(location: Location) -> Sequence[str]:
+    """The names to try, in transformers' order. A variant, such as model.fp16.safetensors, counts if it is alone."""
+    config = read_config(location.folder / "config.json", optional=True)
+    if "transformers_weights" in config:
+        return [config.text("transformers_weights")]
+    variants = sorted(path.name for each in _VARIANTS for path in location.folder.glob(each) if "-of-" not in path.name)
+    if len(variants) > 1 and not location.holds(_CHECKPOINT_FILES):
+        raise config.error(f"there are weights in {' and '.join(variants)}. Name one under transformers_weights")
+    return [*_CHECKPOINT_FILES, *variants]
+
+
+def _first_of(choices: Sequence[str], location: Location, optional: bool = False) -> str | None:
     """A repository may have its weights in several formats, so no more is fetched than the first."""
     at_hand = (file for file in choices if (location.folder / file).exists())
-    return next(at_hand, None) or next((file for file in choices if (fetch(location, [file]) / file).exists()), None)
+    fetched = (file for file in choices if (fetch(location, [file], optional=optional) / file).exists())
+    return next(at_hand, None) or next(fetched, None)
 
 
 def _open(owner: str, location: Location, choices: Sequence[str]) -> Tensors:
@@ -96,9 +106,8 @@ def _open(owner: str, location: Location, choices: Sequence[str]) -> Tensors:
 def _unfinished(location: Location) -> str:
     """What a trainer has left in place of the weights."""
     signs = {
-        "*-of-*.safetensors": "It has shards but no index of them, so it was not saved or copied to the end.",
-        "*-of-*.bin": "It has shards but no index of them, so it was not saved or copied to the end.",
+        "*-of-*": "It has shards but no index of them, so it was not saved or copied to the end.",
         "pytorch_model_fsdp*": "It has FSDP's shards: join them with `accelerate merge-weights`.",
         "global_step*": "It has DeepSpeed's shards: join them with the zero_to_fp32.py beside them.",
     }
-    return next((f" {advice}" for pattern, advice in signs.items() if any(location.folder.glob(pattern))), "")
+    return next((f" {advice}" for pattern, advice in signs.items() if location.holds([pattern])), "")

@@ -1,6 +1,7 @@
 """Working out everything about a checkpoint that needs none of its weights."""
 
 import dataclasses
+import posixpath
 import re
 from pathlib import Path
 from typing import Any, cast
@@ -12,22 +13,21 @@ from diffulex.contract.errors import UsageError, warn
 from diffulex.loading.adapter import ADAPTER_CONFIG, adapted_architecture, inspect_adapter
 from diffulex.loading.checkpoint import has_weights
 from diffulex.loading.files import read_config
-from diffulex.loading.hub import locate, locate_inside, short_name
-from diffulex.loading.schemes import MODELOPT_CONFIG, read_scheme
+from diffulex.loading.hub import fetch, locate, short_name
+from diffulex.loading.schemes import read_scheme
 from diffulex.loading.special_tokens import resolve_mask, resolve_stops
 from diffulex.loading.tokenizer import TOKENIZER_FILES, read_tokenizer
 from diffulex.loading.torch_modules import check_options, inspect_module
 from diffulex.models.architecture import Architecture
 from diffulex.models.config_file import ConfigFile
 from diffulex.models.config_keys import check_unread
-from diffulex.models.families import FAMILIES, detect_family, family_named
+from diffulex.models.families import check_autoregressive, detect_family, family_named
 from diffulex.models.families.masked_lm import MASKED_LM
 from diffulex.models.family import Family
-from diffulex.models.inspected import AdapterInfo, Location, ModelInfo, Scheme
+from diffulex.models.inspected import AdapterInfo, Location, ModelInfo
 from diffulex.models.torch_module import ModuleArchitecture
 from diffulex.plugins import registry
 
-SMALL_FILES = ("config.json", "generation_config.json", MODELOPT_CONFIG, ADAPTER_CONFIG, *TOKENIZER_FILES)
 _DTYPES: dict[str, DType] = {"float32": "float32", "float16": "float16"}
 
 
@@ -35,16 +35,19 @@ def inspect_model(model: str, options: EngineOptions) -> ModelInfo:
     """`model` is a Hub id, a folder, or "demo"."""
     named = None if options.model_name is None else family_named(options.model_name)
     location, adapter = _model_and_adapter(model, options)
-    config = _model_config(location)
-    scheme = _scheme(location, config, options)
-    family = named or detect_family(config)
-    architecture = family.architecture(config)
+    require(location, "config.json", "a checkpoint")
+    config = read_config(location.folder / "config.json")
     generation = read_config(location.folder / "generation_config.json", optional=True)
-    draft = _draft_adapter(location, family, adapter)
+    if (scheme := read_scheme(location.folder)) and options.quantization:
+        problem = f"{location.name} is quantised already ({scheme.name}), and loads without the option quantization."
+        raise UsageError(problem, field="quantization")
+    family = named or detect_family(config)
+    if named is None:
+        check_autoregressive(family, config, generation)
+    architecture, draft = family.architecture(config), _draft_adapter(location, family, adapter)
     info = _info(model, location, config, generation, family, architecture, None if draft else adapter, options)
-    info = dataclasses.replace(info, adapter=draft or adapter, has_draft_adapter=draft is not None)
     check_unread(config, family.name, family.inert_keys)
-    return dataclasses.replace(info, scheme=scheme)
+    return dataclasses.replace(info, adapter=draft or adapter, has_draft_adapter=draft is not None, scheme=scheme)
 
 
 def inspect_own_module(module: nn.Module, options: EngineOptions, needs_shift: bool) -> ModelInfo:
@@ -55,7 +58,7 @@ def inspect_own_module(module: nn.Module, options: EngineOptions, needs_shift: b
         raise UsageError(
             "A module needs tokenizer_path: the Hub id or folder of its tokenizer.", field="tokenizer_path"
         )
-    location, stock = locate(origin, "tokenizer", TOKENIZER_FILES), getattr(module, "generation_config", None)
+    location, stock = locate(origin, "tokenizer"), getattr(module, "generation_config", None)
     generation = ConfigFile({"eos_token_id": getattr(stock, "eos_token_id", None)})
     info = _info(type(module).__name__, location, config, generation, family, architecture, None, options)
     is_generic = family.name == MASKED_LM.name or family.strategies == ("autoregressive",)
@@ -76,21 +79,21 @@ def _info(
     adapter: AdapterInfo | None,
     options: EngineOptions,
 ) -> ModelInfo:
-    stock, offers = family.name if family.auto_tokenizer and family.name in FAMILIES else None, None
+    offers = None
     if isinstance(architecture, ModuleArchitecture):
         check_options(options, architecture)
-        stock, offers = architecture.masked_lm or stock, architecture.offers
+        offers = architecture.offers
     architecture.check_tensor_parallel(options.tensor_parallel_size)
     usual_block = {} if family.block_size is None else {"block_size": family.block_size}
     strategy_defaults = usual_block | family.strategy_defaults(config, generation)
 
     tokenizer_location = _tokenizer_location(location, adapter, options.tokenizer_path)
-    tokenizer = read_tokenizer(tokenizer_location, stock)
+    tokenizer = read_tokenizer(tokenizer_location, family.auto_tokenizer)
     # Added tokens may leave a gap in the ids, which the tokenizer's length doesn't count.
     num_tokens = max(len(tokenizer), max(tokenizer.added_tokens_decoder, default=0) + 1)
     if adapter:
         check_base(adapter, location, config)
-        architecture = adapted_architecture(architecture, adapter, new_tokenizer=tokenizer_location != location)
+        architecture = adapted_architecture(architecture, adapter)
     strategies = (*(s for key, s in family.keyed_strategies if key in config), *_trained_strategies(family, adapter))
 
     self_conditioned = architecture.sandwich is not None
@@ -115,7 +118,7 @@ def _info(
         num_tokens=min(num_tokens, architecture.vocab_size),
         mask_token_id=mask,
         stop_ids=resolve_stops(config, generation, tokenizer, family),
-        max_positions=architecture.max_positions,
+        max_positions=architecture.context_length(),
         dtype=_DTYPES.get(config.text("dtype", config.text("torch_dtype", "")), "bfloat16"),
         default_strategy=strategies[0],
         trained_for=frozenset(strategies),
@@ -131,25 +134,29 @@ def _info(
         stop_texts=family.stop_texts,
         offers=offers,
         code=registry.code_of(family.name),
-        stock_tokenizer=stock,
+        auto_tokenizer=family.auto_tokenizer,
     )
 
 
 def _model_and_adapter(model: str, options: EngineOptions) -> tuple[Location, AdapterInfo | None]:
     """A trainer's output may be given as the model, even where it is an adapter. Then its config names the base."""
-    location = locate(model, "model", SMALL_FILES, options.revision)
-    if (location.folder / ADAPTER_CONFIG).exists() and not has_weights(location):
+    location = locate(model, "model", options.revision)
+    has_adapter = location.holds([ADAPTER_CONFIG])
+    if has_adapter and not has_weights(location):
         if options.lora_path is not None:
             raise UsageError(f"{model} is an adapter, and so is lora_path. Give the base model and one adapter.")
         adapter = inspect_adapter(location)
         return _base_of(adapter), adapter
-    if options.lora_path is None:
-        if (location.folder / ADAPTER_CONFIG).exists():
-            warn(f"{model} holds an adapter beside its weights. It is applied only if you give it as lora_path too.")
-        return location, None
-    lora = location if options.lora_path == model else locate(options.lora_path, "adapter", SMALL_FILES[3:])
-    require(lora, ADAPTER_CONFIG, "an adapter")
-    return location, inspect_adapter(lora)
+    if options.lora_path is not None:
+        lora = location if options.lora_path == model else locate(options.lora_path, "adapter")
+        require(lora, ADAPTER_CONFIG, "an adapter")
+        return location, inspect_adapter(lora)
+    if has_adapter and location.revision is None:
+        warn(f"{model} holds an adapter, which is applied, as in transformers. Move it out if the weights include it.")
+        return location, inspect_adapter(location)
+    if has_adapter:  # On the Hub, transformers never puts it on these weights, which are usually merged ones.
+        warn(f"{model} holds an adapter beside its weights. It is applied only if you give it as lora_path too.")
+    return location, None
 
 
 def _draft_adapter(model: Location, family: Family, given: AdapterInfo | None) -> AdapterInfo | None:
@@ -158,8 +165,10 @@ def _draft_adapter(model: Location, family: Family, given: AdapterInfo | None) -
         return None
     if given is not None:
         return given if short_name(given.location.name) == family.draft_adapter else None
-    location = locate_inside(model, family.draft_adapter, ADAPTER_CONFIG)
-    return None if location is None else inspect_adapter(location)
+    config = f"{family.draft_adapter}/{ADAPTER_CONFIG}"
+    if not (fetch(model, [config], optional=True) / config).exists():
+        return None
+    return inspect_adapter(locate(posixpath.join(model.name, family.draft_adapter), "adapter", model.revision))
 
 
 def _base_of(adapter: AdapterInfo) -> Location:
@@ -168,7 +177,7 @@ def _base_of(adapter: AdapterInfo) -> Location:
     if not is_folder and "/" not in name:
         raise UsageError(f"{adapter.location.name} is an adapter, and doesn't say where its base is. {advice}")
     try:
-        return locate(name, "model", SMALL_FILES, None if is_folder else adapter.settings.get("revision"))
+        return locate(name, "model", None if is_folder else adapter.settings.get("revision"))
     except UsageError as error:
         raise UsageError(f"{adapter.location.name} is an adapter for {name}. {advice} {error}") from None
 
@@ -176,10 +185,8 @@ def _base_of(adapter: AdapterInfo) -> Location:
 def _tokenizer_location(model: Location, adapter: AdapterInfo | None, given: str | None) -> Location:
     """A trainer saves the tokenizer that it trained with beside the adapter."""
     if given is not None:
-        return model if given == model.name else locate(given, "tokenizer", TOKENIZER_FILES)
-    if adapter and any((adapter.location.folder / name).exists() for name in (*TOKENIZER_FILES, "tokenizer.model")):
-        return adapter.location
-    return model
+        return model if given == model.name else locate(given, "tokenizer")
+    return adapter.location if adapter and adapter.location.holds(TOKENIZER_FILES) else model
 
 
 def require(location: Location, file: str, kind: str) -> None:
@@ -188,22 +195,6 @@ def require(location: Location, file: str, kind: str) -> None:
         inside = sorted((path.name for path in folders), key=lambda name: (len(name), name))
         hint = f" Give one of the folders inside it: {', '.join(inside[-5:])}." if inside else ""
         raise UsageError(f"{location.name} is not {kind}: it has no {file}.{hint}")
-
-
-def _model_config(location: Location) -> ConfigFile:
-    require(location, "config.json", "a checkpoint")
-    return read_config(location.folder / "config.json")
-
-
-def _scheme(location: Location, config: ConfigFile, options: EngineOptions) -> Scheme | None:
-    config.read.add("quantization_config")
-    scheme = read_scheme(location.folder)
-    if scheme and options.quantization:
-        raise UsageError(
-            f"{location.name} is quantised already ({scheme.name}), and loads without the option quantization.",
-            field="quantization",
-        )
-    return scheme
 
 
 def _trained_strategies(family: Family, adapter: AdapterInfo | None) -> tuple[str, ...]:

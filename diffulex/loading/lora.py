@@ -8,6 +8,7 @@ import functools
 import math
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -17,13 +18,33 @@ from diffulex.loading import peft_merge
 from diffulex.loading.adapter import layer_order, lora_config
 from diffulex.loading.adapter_tensors import PREFIX, sort_tensors
 from diffulex.loading.checkpoint import Tensors
-from diffulex.loading.source import LowRank, some_of
+from diffulex.loading.source import some_of
 from diffulex.loading.tensor_files import Stored
+from diffulex.models.adapters import Factor, Size
 from diffulex.models.architecture import Architecture
 from diffulex.models.inspected import AdapterInfo
 
 _STACKS = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
 """The parameters of stacked experts, in the order in which peft wraps them."""
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """An adapter's change to one layer: W + scale * up @ down, and b + scale * bias. In float32."""
+
+    down: Tensor
+    up: Tensor
+    scale: float
+    bias: Tensor | None = None
+
+    @property
+    def size(self) -> Size:
+        return Size(len(self.down), self.scale, self.bias is not None)
+
+    @property
+    def factors(self) -> dict[Factor, Tensor]:
+        both: dict[Factor, Tensor] = {"down": self.down, "up": self.up}
+        return both if self.bias is None else {**both, "bias": self.bias}
 
 
 class LoRA:
@@ -54,6 +75,7 @@ class LoRA:
                 self._edit(f"{path}.weight", functools.partial(self._merge, path))
 
     def take(self, path: str, shape: tuple[int, int]) -> LowRank | None:
+        """The change to the module at `path` that can run beside its weights, if there is one."""
         if path not in self._own.factors:
             return None
         own, prefix = Tensors(self._own.owner, self._own.factors[path]), f"{PREFIX}{path}.lora_"

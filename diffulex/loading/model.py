@@ -1,15 +1,13 @@
 """Building a decoder with its weights."""
 
-from collections.abc import Mapping
-
 import torch
 
 from diffulex.contract.errors import warn
 from diffulex.kernels import Ops
 from diffulex.kernels.formats import Kind
-from diffulex.loading.checkpoint import open_adapter, open_checkpoint
+from diffulex.loading.checkpoint import Tensors, open_adapter, open_checkpoint
 from diffulex.loading.lora import LoRA
-from diffulex.loading.source import Adapter, Coded, TensorSource, some_of
+from diffulex.loading.source import TensorSource, some_of
 from diffulex.loading.weights import Weights
 from diffulex.models.architecture import Architecture
 from diffulex.models.decoder import Decoder
@@ -28,23 +26,22 @@ def load_model(
     quantization: Kind | None = None,
 ) -> Decoder:
     """Read this rank's share of the checkpoint and its adapter. A tensor that is missing or left over is an error."""
-    source, merge_lora = open_checkpoint(info.location), merge_lora and not info.has_draft_adapter
+    source = _in_our_names(open_checkpoint(info.location), info.architecture)
+    merge_lora = merge_lora and not info.has_draft_adapter
     lora = LoRA(info.adapter, open_adapter(info.adapter.location), source, info.architecture) if info.adapter else None
     adapted = lora.source if lora else source
     # An adapter that can't run beside a matrix has put a float one in its place.
     lost = dict.fromkeys(n for n, t in source.stored.items() if t.coded and not t.coded.format.is_float)
-    model = build_model(
-        info.architecture,
-        adapted,
-        ops=ops,
-        device=device,
-        dtype=dtype,
-        adapter=lora,
-        merge_lora=merge_lora,
-        shard=shard,
-        quantization=quantization,
-        coded=lost | {name: tensor.coded for name, tensor in adapted.stored.items() if tensor.coded},
-    )
+    coded = lost | {name: tensor.coded for name, tensor in adapted.stored.items() if tensor.coded}
+    weights = Weights(adapted, torch.device(device), dtype, shard, lora, merge_lora, quantization, coded)
+    model = Decoder(info.architecture, weights, ops).eval()
+    if weights.expanded and shard.rank == 0:
+        size = sum(matrix.nbytes for matrix in weights.expanded.values()) * shard.size
+        warn(
+            f"Some quantised weights are expanded to floats, which take {size / 2**20:,.1f} MiB: "
+            f"{some_of(weights.expanded)}. That happens to a router, to a matrix that an adapter must be merged into, "
+            "to joined matrices whose formats differ, and where ranks would split a byte."
+        )
     if lora:
         lora.check_all_used()
         model.merged = "pre_merge_lora is set" if merge_lora else lora.unswitchable()
@@ -58,20 +55,20 @@ def build_model(
     ops: Ops,
     device: torch.device | str,
     dtype: torch.dtype,
-    adapter: Adapter | None = None,
-    merge_lora: bool = False,
     shard: Shard = WHOLE,
+    merge_lora: bool = False,
     quantization: Kind | None = None,
-    coded: Mapping[str, Coded | None] | None = None,
 ) -> Decoder:
     """`load_model` for weights from anywhere."""
-    weights = Weights(source, torch.device(device), dtype, shard, adapter, merge_lora, quantization, coded)
-    model = Decoder(architecture, weights, ops).eval()
-    if weights.expanded and shard.rank == 0:
-        size = sum(matrix.nbytes for matrix in weights.expanded.values()) * shard.size
-        warn(
-            f"Some quantised weights are expanded to floats, which take {size / 2**20:,.1f} MiB: "
-            f"{some_of(weights.expanded)}. That happens to a router, to a matrix that an adapter must be merged into, "
-            "to joined matrices whose formats differ, and where ranks would split a byte."
-        )
-    return model
+    weights = Weights(source, torch.device(device), dtype, shard, None, merge_lora, quantization)
+    return Decoder(architecture, weights, ops).eval()
+
+
+def _in_our_names(source: Tensors, architecture: Architecture) -> Tensors:
+    """As transformers does, take a model that was saved without its head, or its tied matrix under either name."""
+    embedding, head = f"{architecture.names.embedding}.weight", f"{architecture.names.head}.weight"
+    outer, _, bare = embedding.partition(".")
+    stored = {f"{outer}.{name}" if bare in source.names else name: each for name, each in source.stored.items()}
+    if architecture.tied_head and embedding not in stored and head in stored:
+        stored[embedding] = stored.pop(head)
+    return Tensors(source.owner, stored)

@@ -3,19 +3,19 @@
 Each module is judged by the tensors that it has, since checkpoints differ in which modules they quantise.
 """
 
+import functools
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from diffulex.contract.errors import UsageError
+from diffulex.contract.errors import UsageError, warn
 from diffulex.kernels.formats import Format, Kind, Planes
-from diffulex.loading.source import Coded
-from diffulex.loading.tensor_files import Stored
+from diffulex.loading.tensor_files import Coded, Stored
 from diffulex.models.inspected import Scheme
 
-_PARTS = ("weight", "weight_packed", "weight_shape", "weight_scale", "weight_zero_point")
 _GLOBAL_SCALES = ("weight_global_scale", "weight_scale_2")
 _OF_ACTIVATIONS = (
     *(f"{side}_{what}" for side in ("input", "output") for what in ("scale", "zero_point", "global_scale")),
@@ -28,18 +28,46 @@ _KINDS: dict[torch.dtype | None, Kind] = {torch.int8: "int8", torch.float8_e4m3f
 def decoded(owner: str, stored: Mapping[str, Stored], scheme: Scheme) -> dict[str, Stored]:
     """The tensors under a float checkpoint's names and shapes. A matrix can also be read as it is stored."""
     tensors = {name: tensor for name, tensor in stored.items() if name.rpartition(".")[2] not in _OF_ACTIVATIONS}
+    modules: dict[str, dict[str, Stored]] = {}
     for name, tensor in stored.items():
         path, _, part = name.rpartition(".")
         if part == "weight_g_idx":
             raise UsageError(f"{owner} has {name}. Groups in activation order (actorder) are not supported.")
-        if part == "weight_scale":
-            parts = {
-                each: tensors.pop(f"{path}.{each}") for each in _PARTS + _GLOBAL_SCALES if f"{path}.{each}" in stored
-            }
-            tensors[f"{path}.weight"] = _Module(f"{owner} has tensors for {path}", parts, scheme).stored()
-        elif name in tensors and tensors[name] is tensor and tensor.dtype in (torch.bfloat16, torch.float16):
+        if part.startswith("weight") and f"{path}.weight_scale" in stored:
+            modules.setdefault(path, {})[part] = tensors.pop(name)
+        elif name in tensors and tensor.dtype in (torch.bfloat16, torch.float16):
             tensors[name] = tensor._replace(coded=_as_stored(tensor, Format.of(tensor.dtype)))
+    if scheme.foreign:
+        warn(f"{owner} is in a format that no kernel reads ({scheme.name}), so its weights are expanded to floats.")
+        return tensors | _expanded(owner, modules, scheme.foreign)
+    for path, parts in modules.items():
+        tensors[f"{path}.weight"] = _Module(f"{owner} has tensors for {path}", parts, scheme).stored()
     return tensors
+
+
+def _expanded(owner: str, modules: dict[str, dict[str, Stored]], settings: Mapping[str, Any]) -> dict[str, Stored]:
+    """As compressed-tensors recovers them, one matrix at a time."""
+    try:
+        from compressed_tensors import BaseCompressor, QuantizationConfig, match_targets
+    except ImportError:
+        raise UsageError(f"{owner} needs its library: pip install compressed-tensors.") from None
+
+    @functools.lru_cache(1)
+    def matrix(path: str) -> Tensor:
+        parts = {name: part.raw(0, (*part.shape, 1)[0]) for name, part in modules[path].items()}
+        try:
+            config: Any = QuantizationConfig.model_validate(settings)
+            groups = {target: group for group in config.config_groups.values() for target in group.targets}
+            group = groups[match_targets(path, torch.nn.Linear(1, 1, device="meta"), groups)[0]]
+            compressor = BaseCompressor.get_value_from_registry(group.format or config.format)
+            return compressor.decompress(parts, group)["weight"]
+        except (ValueError, LookupError, RuntimeError, AssertionError) as error:
+            raise UsageError(f"{owner} has tensors for {path} that compressed-tensors can't read: {error!r}") from error
+
+    def stored(path: str) -> Stored:
+        return Stored(tuple(matrix(path).shape), lambda start, stop: matrix(path)[start:stop])
+
+    return {f"{path}.weight": stored(path) for path in modules}
 
 
 def _as_stored(tensor: Stored, format: Format) -> Coded:
@@ -57,7 +85,8 @@ class _Module:
             raise self._error(f"the weight has the shape {list(self._values.shape)}")
         kind, outputs, inputs = self._kind_and_size()
         self._shape, scales = (outputs, inputs), self._part("weight_scale")
-        self._grid = (*scales.shape, 1, 1)[:2]
+        # ModelOpt gives scales by block the shape [rows, 1, columns, 1].
+        self._grid = (*scales.shape[:: 2 if len(scales.shape) == 4 else 1], 1, 1)[:2]
         blocks = ((1, inputs), self._shape, *scheme.blocks)
         fitting = [(tall, wide) for tall, wide in blocks if (-(-outputs // tall), -(-inputs // wide)) == self._grid]
         if not fitting:
@@ -65,10 +94,10 @@ class _Module:
         self._block = fitting[0]
         if kind == "fp4" and (scales.dtype != torch.float8_e4m3fn or parts.keys().isdisjoint(_GLOBAL_SCALES)):
             raise self._error("4-bit floats need scales in FP8 and a global scale, as in NVFP4")
-        if kind != "fp4" and scales.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        if kind != "fp4" and scales.dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.uint8):
             raise self._error(f"{kind} weights have scales in {scales.dtype}")
         group = math.gcd(self._block[1], inputs) if self._grid[1] > 1 else None
-        narrow = scales.dtype if group and kind != "fp4" else None
+        narrow = scales.dtype if group and scales.dtype in (torch.bfloat16, torch.float16) else None
         has_zeros = "weight_zero_point" in parts and kind.startswith("int")
         self._format = Format(kind, group, has_zeros, narrow or torch.float32)
         if (group or inputs) % self._format.per_byte:
@@ -106,6 +135,8 @@ class _Module:
             return blocks.reshape(last - first, -1)[rows][:, columns]
 
         scales = self._part("weight_scale").raw(first, last)
+        if scales.dtype == torch.uint8:  # MX formats keep only the exponent.
+            scales = torch.exp2(scales.float() - 127)
         scales = scales.view(torch.uint8) if format.kind == "fp4" else scales.to(format.scale_dtype)
         planes = {"values": values, "scales": spread(scales)}
         if format.zero_points:

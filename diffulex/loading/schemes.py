@@ -1,6 +1,5 @@
 """What the config of a quantised checkpoint says about its weights."""
 
-import math
 from collections.abc import Collection
 from pathlib import Path
 
@@ -8,58 +7,65 @@ from diffulex.loading.files import read_config
 from diffulex.models.config_file import ConfigFile
 from diffulex.models.inspected import Scheme
 
-MODELOPT_CONFIG = "hf_quant_config.json"
-_MODELOPT = {"NVFP4": Scheme("ModelOpt NVFP4", 4, ((1, 16),)), "FP8": Scheme("ModelOpt FP8", 8, ())}
+_MODELOPT = {
+    **dict.fromkeys(("NVFP4", "W4A16_NVFP4", "MIXED_PRECISION"), 4),
+    **dict.fromkeys(("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "FP8_BLOCK_SCALES", "MXFP8"), 8),
+}
+"""The bits of a weight under each algorithm."""
 _FORMATS = {
     "float-quantized": ("float8",),
     "int-quantized": ("int8", "int4"),
     "naive-quantized": ("float8", "int8", "int4"),
     "pack-quantized": ("int8", "int4"),
     "nvfp4-pack-quantized": ("float4",),
+    "mxfp8-quantized": ("float8",),
 }
-"""The types of weight that can be read from each format of compressed-tensors."""
+"""The types of weight that stay compressed, in each format of compressed-tensors."""
 
 
 def read_scheme(folder: Path) -> Scheme | None:
     """None for a float checkpoint. A scheme that can't be read is an error."""
     config = read_config(folder / "config.json", optional=True)
     if "quantization_config" not in config:
-        older = read_config(folder / MODELOPT_CONFIG, optional=True)
+        older = read_config(folder / "hf_quant_config.json", optional=True)
         return _modelopt(older) if older.values else None
     section = config.section("quantization_config")
-    method = _choice(section, "quant_method", ("compressed-tensors", "modelopt"))
-    return _modelopt(section) if method == "modelopt" else _compressed_tensors(section)
+    if _choice(section, "quant_method", ("compressed-tensors", "modelopt", "modelopt_fp4")) != "compressed-tensors":
+        return _modelopt(section)
+    return _compressed_tensors(section.section("quantization_config") if "quantization_config" in section else section)
 
 
 def _modelopt(config: ConfigFile) -> Scheme:
     config = config.section("quantization") if "quantization" in config else config
-    return _MODELOPT[_choice(config, "quant_algo", tuple(_MODELOPT))]
+    algorithm, layers = _choice(config, "quant_algo", _MODELOPT), config.section("quantized_layers")
+    for layer in layers.values:
+        _choice(layers.section(layer), "quant_algo", _MODELOPT)
+    return Scheme(f"ModelOpt {algorithm}", _MODELOPT[algorithm], ((1, 16), (1, 32), (128, 128)))
 
 
 def _compressed_tensors(config: ConfigFile) -> Scheme:
-    for key in ("sparsity_config", "transform_config"):
-        if config.section(key).values:
-            raise config.error(f"{key} is set, and such quantized weights are not supported")
-    _choice(config, "quantization_status", ("compressed",))
-    groups, types, blocks, bits = config.section("config_groups"), set(), set(), math.inf
-    for group in map(groups.section, groups.values):
-        if "weights" not in group:
-            continue
-        weights, format = group.section("weights"), _choice(group if "format" in group else config, "format", _FORMATS)
-        if (name := f"{weights.text('type')}{weights.whole('num_bits')}") not in _FORMATS[format]:
-            raise weights.error(f"{name} weights in the format {format} are not supported")
-        strategy = _choice(weights, "strategy", ("tensor", "channel", "group", "tensor_group", "block"))
-        if strategy == "block":
-            if len(block := weights.indices("block_structure")) != 2 or 0 in block:
-                raise weights.error("block_structure must be two sizes")
-            blocks.add((block[0], block[1]))
-        elif strategy.endswith("group"):
-            blocks.add((1, weights.whole("group_size")))
-        types.add(name)
-        bits = min(bits, weights.whole("num_bits") if "pack" in format else 8)
-    if not types:
-        raise config.error("no group of config_groups has quantized weights")
-    return Scheme(f"compressed-tensors {' and '.join(sorted(types))}", int(bits), tuple(sorted(blocks)))
+    if config.section("transform_config").values:
+        raise config.error("transform_config is set, and such quantized weights are not supported")
+    config.section("sparsity_config").expect(format="dense")
+    groups, types, blocks, bits, is_foreign = config.section("config_groups"), set[str](), set(), 16, False
+    for key, value in groups.values.items():
+        if isinstance(value, list):  # The targets of a preset, which only the library knows.
+            types, is_foreign = types | {key}, True
+        elif "weights" in (group := groups.section(key)):
+            weights, format = group.section("weights"), group.text("format", config.text("format", "dense"))
+            if format == "dense":
+                raise config.error("the format is dense, so the weights aren't rounded yet. Save them compressed")
+            types.add(name := f"{weights.text('type', 'int')}{weights.whole('num_bits', 8)}")
+            is_foreign |= name not in _FORMATS.get(format, ())
+            bits = min(bits, weights.whole("num_bits", 8) if "pack" in format else 8)
+            if block := weights.indices("block_structure"):
+                if len(block) != 2 or 0 in block:
+                    raise weights.error("block_structure must be two sizes")
+                blocks.add((block[0], block[1]))
+            elif (size := weights.whole("group_size", -1, low=-1, nullable=True)) > 0:
+                blocks.add((1, size))
+    name = " ".join(["compressed-tensors", " and ".join(sorted(types)) or "K/V"])
+    return Scheme(name, 16, (), config.values) if is_foreign else Scheme(name, bits, tuple(sorted(blocks)))
 
 
 def _choice(config: ConfigFile, key: str, valid: Collection[str]) -> str:

@@ -16,9 +16,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from diffulex.contract.errors import UsageError
+from diffulex.kernels.formats import Format, Planes
 from diffulex.kernels.matrix import chunks
 from diffulex.loading.files import lfs_hint
-from diffulex.loading.source import Coded
 
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _CODES = {
@@ -30,6 +30,14 @@ _CODES = {
 }
 """What a quantised checkpoint holds besides."""
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module|module)\.")
+
+
+class Coded(NamedTuple):
+    """A matrix as a quantised checkpoint holds it."""
+
+    format: Format
+    rows: Callable[[int, int], Planes]
+    """Reads from one row up to another."""
 
 
 class Stored(NamedTuple):

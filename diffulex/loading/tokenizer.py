@@ -1,77 +1,64 @@
-"""Tokenizers, through transformers' stock classes."""
+"""Tokenizers, as transformers finds and builds them."""
 
-import functools
+import json
+import os
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from diffulex.contract.errors import UsageError
 from diffulex.loading.files import read_config, read_json, read_text
-from diffulex.models.config_file import ConfigFile
-from diffulex.models.families.masked_lm import is_masked_lm
 from diffulex.models.inspected import Location, ModelInfo
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
-TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "chat_template.jinja",
-)
-_GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
-# Dream's own class, which is remote code, computes what Qwen2's does.
-_QWEN_CLASSES = ("Qwen2Tokenizer", "Qwen2TokenizerFast", "DreamTokenizer")
+_VOCABULARIES = ("tokenizer.*", "vocab.*", "*.model", "tekken.json")
+TOKENIZER_FILES = (*_VOCABULARIES, "merges.txt", "tokenizer_config.json", "*_tokens*.json", "chat_template.jinja")
+"""Glob patterns that tell whether a folder has a tokenizer. transformers chooses which files to read."""
+_GENERIC = "PreTrainedTokenizerFast"
 
 
 def load_tokenizer(info: ModelInfo) -> "PreTrainedTokenizerFast":
     """The model's tokenizer. It neither truncates nor pads."""
-    return read_tokenizer(info.tokenizer_location, info.stock_tokenizer)
+    return read_tokenizer(info.tokenizer_location, info.auto_tokenizer)
 
 
-def read_tokenizer(location: Location, stock: str | None) -> "PreTrainedTokenizerFast":
-    load = _loader(location, stock)
-    files = [path for name in TOKENIZER_FILES if (path := location.folder / name).exists()]
-    # transformers sees only clean copies: no byte order mark or CRLF, and no config.json or code to look into.
-    with tempfile.TemporaryDirectory() as scratch:
-        for path in files:
-            Path(scratch, path.name).write_bytes(read_text(path).replace("\r\n", "\n").encode())
-        try:
-            tokenizer = load(scratch, trust_remote_code=False)
-        except Exception as error:  # The tokenizers library raises a bare Exception for a bad file.
-            for path in files:
-                if path.suffix == ".json":
-                    read_json(path)
-            raise UsageError(f"The tokenizer of {location.name} can't be loaded: {error!r}.") from error
-    tokenizer.name_or_path = location.name
-    tokenizer.backend_tokenizer.no_truncation()
-    tokenizer.backend_tokenizer.no_padding()
-    return tokenizer
-
-
-def _loader(location: Location, stock: str | None) -> Callable[..., Any]:
+def read_tokenizer(location: Location, by_model_type: bool) -> "PreTrainedTokenizerFast":
+    """With `by_model_type`, the config.json beside it has a say in its class, as well as its own config."""
     import transformers
 
-    folder = location.folder
-    config = read_config(folder / "tokenizer_config.json", optional=True)
-    if (folder / "tokenizer.json").exists():
-        # A masked language model's files often name no class, and leave the special tokens to it.
-        unnamed = "" if stock and is_masked_lm(ConfigFile({"model_type": stock})) else _GENERIC_CLASSES[0]
-        if stock and config.text("tokenizer_class", unnamed) not in _GENERIC_CLASSES and "auto_map" not in config:
-            # It may rebuild the tokenizer from its class, and split text otherwise than tokenizer.json says.
-            its_config = transformers.AutoConfig.for_model(stock)
-            return functools.partial(transformers.AutoTokenizer.from_pretrained, config=its_config)
-        return transformers.PreTrainedTokenizerFast.from_pretrained
-    if not ((folder / "vocab.json").exists() and (folder / "merges.txt").exists()):
-        raise UsageError(
-            f"The tokenizer in {location.name} is missing or incomplete: it has neither tokenizer.json nor vocab.json "
-            "with merges.txt. Set tokenizer_path to a Hub id or folder that has them, or save it there again."
-        )
-    if (name := config.text("tokenizer_class")) not in _QWEN_CLASSES:
-        raise config.error(f"the class {name} needs a tokenizer.json, since vocab.json doesn't say how to split text")
-    return transformers.Qwen2Tokenizer.from_pretrained
+    folder, advice = location.folder, "Set tokenizer_path to a Hub id or folder that has it, or save it there again."
+    # Without one, transformers makes up a tokenizer that has only special tokens.
+    if not location.holds(_VOCABULARIES):
+        raise UsageError(f"The tokenizer in {location.name} is missing or incomplete: it has no vocabulary. {advice}")
+    own, model = (read_config(folder / name, optional=True) for name in ("tokenizer_config.json", "config.json"))
+    model_type = model.text("model_type", "") if by_model_type else ""
+    is_stock = bool(model_type) and model_type in transformers.CONFIG_MAPPING
+    named = own.text("tokenizer_class", model.text("tokenizer_class", "" if is_stock else _GENERIC))
+    # No checkpoint's code is run. Dream's class computes what Qwen2's does.
+    named = named.replace("DreamTokenizer", "Qwen2Tokenizer")
+    settings = {**own.values, "tokenizer_class": named or None, "auto_map": {}}
+    texts = [path for path in folder.glob("*.json") if any(map(path.match, TOKENIZER_FILES))]
+    with tempfile.TemporaryDirectory() as scratch:
+        # transformers sees the folder with those settings, without the model's config, and with its JSON in UTF-8.
+        for path in texts:
+            Path(scratch, path.name).write_bytes(read_text(path).encode())
+        Path(scratch, "tokenizer_config.json").write_text(json.dumps(settings))
+        for name in {*os.listdir(folder)} - {"config.json", *os.listdir(scratch)}:
+            Path(scratch, name).symlink_to(folder / name)
+        try:
+            if named in (_GENERIC, "TokenizersBackend") and not is_stock:  # AutoTokenizer takes seconds to import
+                tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(scratch)
+            else:
+                config = transformers.AutoConfig.for_model(model_type) if is_stock else transformers.PreTrainedConfig()
+                config.name_or_path = location.name
+                tokenizer = transformers.AutoTokenizer.from_pretrained(scratch, config=config, trust_remote_code=False)
+            tokenizer.backend_tokenizer.no_truncation()
+            tokenizer.backend_tokenizer.no_padding()
+        except Exception as error:  # The tokenizers library raises a bare Exception for a bad file.
+            for path in texts:
+                read_json(path)
+            raise UsageError(f"The tokenizer of {location.name} can't be loaded: {error!r}. {advice}") from error
+    tokenizer.name_or_path = location.name
+    return tokenizer

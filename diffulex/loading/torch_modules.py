@@ -13,7 +13,7 @@ from diffulex.loading.checkpoint import open_checkpoint
 from diffulex.loading.source import some_of
 from diffulex.models.config_file import ConfigFile
 from diffulex.models.families import detect_family
-from diffulex.models.families.masked_lm import MASKED_LM, is_masked_lm, positions_of
+from diffulex.models.families.masked_lm import MASKED_LM, positions_of
 from diffulex.models.family import Family
 from diffulex.models.inspected import ModelInfo
 from diffulex.models.torch_module import Module, ModuleArchitecture
@@ -58,7 +58,6 @@ def inspect_module(module: nn.Module, named: Family | None) -> tuple[ConfigFile,
         count=sum(each.numel() for each in module.parameters()),
         offers=tried.offers(),
         module=module,
-        masked_lm=values["model_type"] if is_masked_lm(ConfigFile(values | {"architectures": None})) else None,
     )
     return config, family, architecture
 

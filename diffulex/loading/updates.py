@@ -18,7 +18,7 @@ from diffulex.loading.adapter import ADAPTER_CONFIG, adapter_info, inspect_adapt
 from diffulex.loading.checkpoint import Tensors, has_weights, open_adapter, open_checkpoint
 from diffulex.loading.files import read_config
 from diffulex.loading.hub import locate
-from diffulex.loading.inspection import SMALL_FILES, check_base, require
+from diffulex.loading.inspection import check_base, require
 from diffulex.loading.source import check_shape, some_of
 from diffulex.loading.tensor_files import Stored, unwrapped
 from diffulex.models.config_file import ConfigFile
@@ -58,7 +58,7 @@ def read_weights(source: Source, model: ModelInfo, what: str) -> NewWeights:
             "the module's own parameters between steps: nothing that it computed is cached."
         )
     if isinstance(source, str | os.PathLike):
-        return _of_files(locate(os.fspath(source), what, SMALL_FILES), model)
+        return _of_files(locate(os.fspath(source), what), model)
     if isinstance(source, nn.Module):
         adapted = next((module for module in source.modules() if hasattr(module, "peft_config")), None)
         return _of_pairs("The module", source.state_dict().items()) if adapted is None else _of_peft(adapted)

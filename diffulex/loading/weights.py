@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from diffulex.contract.errors import UsageError
 from diffulex.kernels.formats import Format, Kind
 from diffulex.kernels.matrix import Matrix, Tiled, chunks, frozen
-from diffulex.loading.source import Adapter, Coded, Index, LowRank, TensorSource, some_of
+from diffulex.loading.lora import LoRA, LowRank
+from diffulex.loading.source import Index, TensorSource, some_of
+from diffulex.loading.tensor_files import Coded
 from diffulex.models.adapters import OWN, LoRALinear
 from diffulex.models.reader import MatrixPlace, Places, Submatrix, VectorPlace
 from diffulex.models.shard import Shard
@@ -26,7 +28,7 @@ class Weights:
         device: torch.device,
         dtype: torch.dtype,
         shard: Shard,
-        adapter: Adapter | None = None,
+        adapter: LoRA | None = None,
         merge_adapter: bool = False,
         quantization: Kind | None = None,
         coded: Mapping[str, Coded | None] | None = None,
@@ -63,9 +65,7 @@ class Weights:
 
     def table(self, part: Submatrix) -> Matrix:
         """An embedding, as the source has it."""
-        matrix = self._matrix([[part]], [[None]])
-        matrix.is_table = True
-        return matrix
+        return self._matrix([[part]], [[None]])
 
     def are_equal(self, one: Submatrix, other: Submatrix) -> bool:
         runs = chunks(one.index[0], one.shape[1])

@@ -180,7 +180,7 @@ class Architecture:
     vocab_size: int
     """Rows of the embedding and the head."""
     max_positions: int
-    """The longest text that the model takes."""
+    """The longest text that the model takes, unless its RoPE is scaled."""
     layers: tuple[LayerSpec, ...]
     """From first to last."""
     norm_eps: float
@@ -216,6 +216,11 @@ class Architecture:
             if experts is not None:
                 rows += experts.count * (3 * experts.width + 1) + 3 * experts.shared_width
         return (rows + (3 * self.sandwich.conditioning_width if self.sandwich else 0)) * self.hidden_size
+
+    def context_length(self) -> int:
+        """`max_positions`, or what RoPE's scaling makes of it."""
+        reaches = (layer.attention.rope.reach or self.max_positions for layer in self.layers)
+        return min(reaches, default=self.max_positions)
 
     def routing_block(self) -> int:
         """How many positions choose their experts together."""

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from diffulex.contract.errors import UsageError
@@ -61,6 +61,10 @@ class ConfigFile:
         """A nested object, empty if the key is absent."""
         values = self._get(key, {}, "an object", lambda value: isinstance(value, Mapping))
         return self._sections.setdefault(key, ConfigFile(values, f"{self.origin}, under {key}"))
+
+    def with_defaults(self, **defaults: Any) -> "ConfigFile":
+        """The same file, with these values for the keys that it leaves out."""
+        return replace(self, values={**defaults, **self.values})
 
     def unread(self) -> Iterator[tuple["ConfigFile", str]]:
         """The keys that nobody has asked for, here and in the sections that were opened, each with its object."""

@@ -10,20 +10,12 @@ from diffulex.models.config_file import ConfigFile
 
 _INERT = (
     # What the file is and who wrote it.
-    *(
-        "architectures",
-        "model_type",
-        "auto_map",
-        "_name_or_path",
-        "name_or_path",
-        "*_version",
-        "transformers.js_config",
-    ),
+    *("architectures", "model_type", "auto_map", "*name_or_path", "*_version", "transformers.js_config"),
     *("_commit_hash", "_from_model_config", "unsloth_*", "dtype", "torch_dtype", "tokenizer_class", "*_token_id"),
     # How transformers runs it.
     *("use_cache", "cache_implementation", "*attn_implementation*", "*experts_implementation", "pretraining_tp"),
     *("return_dict", "output_attentions", "output_hidden_states", "output_router_logits", "chunk_size_feed_forward"),
-    *("id2label", "label2id", "problem_type"),
+    *("id2label", "label2id", "problem_type", "quantization_config", "transformers_weights"),
     # How it was trained.
     *("*dropout", "initializer_range", "router_aux_loss_coef", "gradient_checkpointing"),
 )

@@ -44,7 +44,7 @@ class Family:
     strategy_defaults: Callable[[ConfigFile, ConfigFile], dict[str, Any]] = trained_block_size
     """Option values from config.json and generation_config.json."""
     auto_tokenizer: bool = False
-    """transformers runs this family itself, under the same name, so its AutoTokenizer is the reference."""
+    """transformers runs this family itself, so `model_type` has its say in the tokenizer's class."""
     mask_token: str | None = None
     """The mask's spelling, for a tokenizer that doesn't declare one."""
     mask_token_id: int | None = None

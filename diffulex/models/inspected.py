@@ -1,6 +1,6 @@
 """What the engine knows about a checkpoint before any weight is read."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,10 @@ class Location:
     stamp: tuple[tuple[str, int, int, int], ...] = ()
     """For a folder, the name, size and times of each weight file. Saving them again changes it."""
 
+    def holds(self, patterns: Iterable[str]) -> bool:
+        """Whether a file at hand matches any of these glob patterns."""
+        return any(any(self.folder.glob(pattern)) for pattern in patterns)
+
 
 @dataclass(frozen=True, kw_only=True)
 class AdapterInfo:
@@ -36,10 +40,6 @@ class AdapterInfo:
     settings: Mapping[str, Any]
     """The arguments of peft's `LoraConfig`."""
 
-    @property
-    def rank(self) -> int:
-        return int(self.settings["r"])
-
 
 @dataclass(frozen=True)
 class Scheme:
@@ -50,6 +50,8 @@ class Scheme:
     """Of a weight, in the smallest of its formats."""
     blocks: tuple[tuple[int, int], ...]
     """The outputs and inputs that share a scale, where that is neither one row nor the whole matrix."""
+    foreign: Mapping[str, Any] | None = None
+    """The config, if no kernel reads the format, so that compressed-tensors must expand the weights to floats."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,8 +70,8 @@ class ModelInfo(ModelFacts):
     code: Imported | None = None
     """The file of a family of the user's own. It must come before `architecture`, which may refer to it."""
     architecture: Architecture
-    stock_tokenizer: str | None = None
-    """The `model_type` under which transformers' AutoTokenizer is the reference, if it is."""
+    auto_tokenizer: bool = False
+    """As in `Family`."""
     location: Location
     tokenizer_location: Location
     adapter: AdapterInfo | None = None

@@ -1,4 +1,3 @@
-import fnmatch
 import re
 import shutil
 import subprocess
@@ -7,6 +6,8 @@ import sys
 import huggingface_hub
 import pytest
 import torch
+from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
+from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file, save_file
 
 from diffulex.contract.errors import DiffulexWarning, UsageError
@@ -199,22 +200,24 @@ def test_a_hub_id_fetches_weights_late_and_from_the_same_commit(tmp_path, monkey
     repos = {"lab/dream": copy_of(CHECKPOINTS / "dream", tmp_path), "lab/D2F": ADAPTERS / "dream-d2f"}
     split_in_two(repos["lab/dream"])
     (repos["lab/dream"] / "modeling_dream.py").touch()
+    edit_json(repos["lab/dream"] / "generation_config.json", temperature=0.2)
     fetched = {}
 
-    def snapshot_download(repo, revision, allow_patterns, tqdm_class):
+    def snapshot_download(repo, revision, allow_patterns, tqdm_class, ignore_patterns=None):
         if repo not in repos:
             raise OSError("404 Client Error.\nRepository Not Found")
         snapshot = tmp_path / "cache" / repo / "c0ffee"
         snapshot.mkdir(parents=True, exist_ok=True)
-        for file in repos[repo].iterdir():
-            if any(fnmatch.fnmatch(file.name, pattern) for pattern in allow_patterns):
-                shutil.copyfile(file, snapshot / file.name)
-                fetched[file.name] = revision
+        names = [file.name for file in repos[repo].iterdir()]
+        for name in filter_repo_objects(names, allow_patterns=allow_patterns, ignore_patterns=ignore_patterns):
+            shutil.copyfile(repos[repo] / name, snapshot / name)
+            fetched[name] = revision
         return str(snapshot)
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
     assert inspect("lab/dream", lora_path="lab/D2F").default_strategy == "d2f"
-    assert set(fetched) == {"config.json", "tokenizer.json", "tokenizer_config.json", "adapter_config.json"}
+    small = {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"}
+    assert set(fetched) == {*small, "adapter_config.json", "adapter_model.safetensors"}
     assert_golden(load("lab/dream", lora_path="lab/D2F"), "dream+dream-d2f")
     assert fetched["part-0.safetensors"] == fetched["adapter_model.safetensors"] == "c0ffee"
     assert "modeling_dream.py" not in fetched
@@ -224,6 +227,33 @@ def test_a_hub_id_fetches_weights_late_and_from_the_same_commit(tmp_path, monkey
         inspect(repos["lab/dream"], revision="step-100")
     with pytest.raises(UsageError, match=r"lab/typo is not a folder, and can't be fetched .* Repository Not Found"):
         inspect("lab/typo")
+
+
+@pytest.mark.filterwarnings("error::diffulex.DiffulexWarning")
+@pytest.mark.parametrize("inside", ["", "step-5/"])
+@pytest.mark.parametrize("revision", [None, "c" * 40])
+def test_offline_from_a_cache_that_lacks_files_which_transformers_did_not_read(tmp_path, monkeypatch, inside, revision):
+    repo, commit = tmp_path / "models--lab--nemotron", "c" * 40
+    folder = shutil.copytree(CHECKPOINTS / "nemotron-diffusion", repo / "snapshots" / commit / inside)
+    (repo / "refs").mkdir()
+    (repo / "refs" / "main").write_text(commit)
+    listed = [*(path.name for path in folder.iterdir()), "vocab.json", "linear_spec_lora/adapter_config.json"]
+    write_tree_cache(str(repo), commit, {inside + name: TreeCacheEntry(size=1, blob_id=commit) for name in listed})
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert_golden(load(f"lab/nemotron/{inside}".rstrip("/"), revision=revision), "nemotron-diffusion")
+    with pytest.raises(UsageError, match="lab/absent is not a folder, and can't be fetched"):
+        inspect("lab/absent")
+
+
+def test_weights_under_a_variants_name_or_one_that_the_config_gives(sdar):
+    (sdar / "model.safetensors").rename(sdar / "model.ema.safetensors")
+    assert_golden(load(sdar), "sdar")
+    (sdar / "model.fp16.safetensors").touch()
+    with pytest.raises(UsageError, match=r"model\.ema\.safetensors and model\.fp16.*transformers_weights"):
+        load(sdar)
+    edit_json(sdar / "config.json", transformers_weights="model.ema.safetensors")
+    assert_golden(load(sdar), "sdar")
 
 
 @pytest.mark.slow

@@ -2,8 +2,10 @@ import pickle
 import shutil
 import subprocess
 import sys
+import warnings
 
 import pytest
+import transformers
 
 from diffulex.contract.errors import DiffulexWarning, UsageError
 from support import OUTSIDE_DATA
@@ -87,7 +89,9 @@ def test_dtype(tmp_path, keys, dtype):
         ("sdar", {"num_hidden_layers": "2"}, 'num_hidden_layers must be a whole number of at least 1, not "2"'),
         ("sdar", {"eos_token_id": ["</s>"]}, "eos_token_id must be a list of whole numbers"),
         ("sdar", {"num_key_value_heads": 3}, "4 attention heads can't share 3"),
-        ("sdar", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic' is not supported"),
+        ("sdar", {"rope_scaling": {"type": "mrope", "factor": 2}}, "'mrope' is not supported"),
+        ("sdar", {"rope_scaling": {"type": "llama3", "factor": 2}}, "can't compute RoPE .*low_freq_factor"),
+        ("llada", {"rope_scaling": {"type": "yarn", "factor": 2}}, "max_position_embeddings is missing"),
         ("sdar", {"rope_scaling": {"type": "linear"}}, "factor is missing"),
         ("sdar", {"rope_scaling": {"factor": 2}}, "rope_type is missing"),
         ("sdar", {"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "differ by layer"),
@@ -209,3 +213,57 @@ def test_published_configs_load_without_a_warning(tmp_path, config):
     copy_tokenizer(tmp_path)
     edit_json(tmp_path / "config.json", mask_token_id=319)
     assert inspect(tmp_path).architecture.parameters() > 4e9
+
+
+SAVED_AS = {"sdar": "qwen3", "a2d-qwen3": "qwen3", "wedlm": "qwen3"} | dict.fromkeys(
+    ("dream", "fast-dllm-v2", "a2d-qwen2", "wedlm-qwen2"), "qwen2"
+)
+
+
+def saved_as(tmp_path, checkpoint, stock, **changes):
+    """As transformers writes the config of a model that was trained in one of its own classes."""
+    folder = copy_of(CHECKPOINTS / checkpoint, tmp_path)
+    config = transformers.CONFIG_MAPPING[stock].from_json_file(folder / "config.json")
+    config.architectures = [f"{stock.title()}ForCausalLM"]
+    config.save_pretrained(folder)
+    edit_json(folder / "config.json", **{"model_type": stock} | changes)
+    return folder
+
+
+@pytest.mark.parametrize("checkpoint", SAVED_AS)
+def test_a_diffusion_model_saved_under_an_autoregressive_class_is_known_by_its_auto_map(tmp_path, checkpoint):
+    ours, theirs = inspect(saved_as(tmp_path, checkpoint, SAVED_AS[checkpoint])), inspect(CHECKPOINTS / checkpoint)
+    for fact in ("family", "alignment", "default_strategy", "mask_token_id", "architecture"):
+        assert getattr(ours, fact) == getattr(theirs, fact)
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "stock", "changes", "sign"),
+    [
+        ("sdar", "qwen3", {"mask_token_id": 0}, "mask_token_id"),
+        ("sdar", "qwen3", {"block_size": 4}, "block_size"),
+        ("dream", "qwen2", {}, "mask_token_id"),
+        ("fast-dllm-v2", "qwen2", {}, "bd_size"),
+        ("a2d-llama", "llama", {"model_type": "a2d-llama"}, "the model_type a2d-llama"),
+        ("a2d-llama", "llama", {"is_causal": False}, "is_causal"),
+        ("a2d-llama", "llama", {"auto_map": {"AutoModel": "mine.MyDenoiser"}}, "the class MyDenoiser"),
+    ],
+)
+def test_any_other_sign_of_diffusion_asks_for_the_family(tmp_path, checkpoint, stock, changes, sign):
+    folder, family = (
+        saved_as(tmp_path, checkpoint, stock, **{"auto_map": ...} | changes),
+        inspect(CHECKPOINTS / checkpoint).family,
+    )
+    with pytest.raises(UsageError, match=f"{sign}.*Set model_name"):
+        inspect(folder)
+    with warnings.catch_warnings(action="ignore"):  # of keys that the named family doesn't know
+        assert [inspect(folder, model_name=name).family for name in (family, stock)] == [family, stock]
+
+
+def test_a_mask_in_the_generation_config_is_a_sign_but_a_copy_of_the_stock_code_is_not(tmp_path):
+    auto_map = {"AutoModel": "copy.LlamaModel", "AutoModelForCausalLM": "copy.LlamaForCausalLM"}
+    folder = saved_as(tmp_path, "a2d-llama", "llama", auto_map=auto_map, mask_token_id=None)
+    assert inspect(folder).family == "llama"
+    edit_json(folder / "generation_config.json", mask_token_id=319)
+    with pytest.raises(UsageError, match=r"mask_token_id.*Set model_name"):
+        inspect(folder)

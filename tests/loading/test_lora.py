@@ -95,7 +95,7 @@ def test_a_tensor_that_cannot_be_placed_is_named(adapter, changes, merge):
         {"init_lora_weights": "corda"},
         {"init_lora_weights": "pissa_niter_4"},
         {"alpha_pattern": {"(": 2}},
-        {"r": ...},
+        {"r": 0},
         {"a_future_feature": {"on": True}},
     ],
     ids=str,
@@ -127,7 +127,7 @@ def test_an_adapter_that_lacks_what_its_config_names(adapter, setting, message):
 
 def test_unknown_settings_that_are_off_are_fine(adapter):
     edit_json(adapter / "adapter_config.json", first=None, second=False, third={})
-    assert inspect(DREAM, lora_path=adapter).adapter.rank == 4
+    assert inspect(DREAM, lora_path=adapter).adapter.settings["r"] == 4
 
 
 def test_a_pattern_that_matches_nothing_gets_a_warning(adapter):

@@ -108,8 +108,8 @@ def test_a_bfloat16_checkpoint_takes_no_more_memory_than_its_file(tmp_path):
         assert torch.equal(weights(ours).bfloat16(), weights(theirs).bfloat16())
 
 
-@pytest.mark.parametrize("older", [False, True])
-def test_modelopt_multiplies_by_its_global_scale(tmp_path, older):
+@pytest.mark.parametrize(("older", "algorithm"), [(False, "NVFP4"), (True, "NVFP4"), (False, "W4A16_NVFP4")])
+def test_modelopt_multiplies_by_its_global_scale(tmp_path, older, algorithm):
     packed, recovered = compress(*golden("sdar"), tmp_path, "NVFP4")
     changes = {}
     for name, tensor in load_file(packed / "model.safetensors").items():
@@ -117,11 +117,50 @@ def test_modelopt_multiplies_by_its_global_scale(tmp_path, older):
         if new := {"weight_packed": "weight", "weight_global_scale": "weight_scale_2"}.get(part):
             changes |= {name: ..., f"{path}.{new}": tensor if new == "weight" else 1 / tensor[0]}
     edit_tensors(packed / "model.safetensors", changes)
-    scheme = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+    scheme = {"quant_method": "modelopt", "quant_algo": algorithm}
     edit_json(packed / "config.json", quantization_config=... if older else scheme)
     if older:
-        edit_json(packed / "hf_quant_config.json", quantization={"quant_algo": "NVFP4"})
+        edit_json(packed / "hf_quant_config.json", quantization={"quant_algo": algorithm})
     assert tokens(packed) == tokens(recovered)
+
+
+@pytest.mark.parametrize(
+    ("preset", "algorithm"),
+    [("FP8_DYNAMIC", "FP8_PER_CHANNEL_PER_TOKEN"), ("FP8_BLOCK", "FP8_PB_WO"), ("MXFP8", "MXFP8")],
+)
+def test_modelopts_other_scales(tmp_path, preset, algorithm):
+    packed, recovered = compress(*wide(), tmp_path, preset, ROUTERS)
+    assert_same_weights(load(packed), load(recovered))
+    if algorithm == "FP8_PB_WO":
+        tensors = load_file(packed / "model.safetensors")
+        scales = {name: each[:, None, :, None] for name, each in tensors.items() if name.endswith("weight_scale")}
+        edit_tensors(packed / "model.safetensors", scales)
+    edit_json(packed / "config.json", quantization_config={"quant_method": "modelopt", "quant_algo": algorithm})
+    assert_same_weights(load(packed), load(recovered))
+
+
+@pytest.mark.parametrize("preset", ["MXFP4A16", "MXFP6A16", "W2A16", "W3A16", "W6A16"])
+def test_the_library_expands_a_format_that_no_kernel_reads(tmp_path, preset):
+    packed, recovered = compress(*wide(), tmp_path, preset, ROUTERS)
+    with pytest.warns(DiffulexWarning, match="expanded to floats"):
+        assert_same_weights(load(packed), load(recovered))
+
+
+def test_a_scheme_as_older_versions_wrote_it(tmp_path):
+    packed, recovered = compress(*golden("sdar"), tmp_path, "W4A16", group_size=32)
+    groups = {"group_0": {"targets": ["Linear"], "weights": {"num_bits": 4, "group_size": 32}}}
+    inner = {"config_groups": groups, "format": "pack-quantized", "quantization_status": "frozen"}
+    for scheme in (inner | {"sparsity_config": {"format": "dense"}}, {"quantization_config": inner}):
+        edit_json(packed / "config.json", quantization_config={"quant_method": "compressed-tensors"} | scheme)
+        assert_same_weights(load(packed), load(recovered))
+
+
+def test_a_checkpoint_that_quantises_only_its_kv(tmp_path):
+    folder = copy_of(CHECKPOINTS / "sdar", tmp_path)
+    scheme = {"quant_method": "compressed-tensors", "format": "dense", "kv_cache_scheme": {"type": "float"}}
+    edit_json(folder / "config.json", quantization_config=scheme)
+    edit_tensors(folder / "model.safetensors", {"model.layers.0.self_attn.k_scale": torch.ones(1)})
+    assert_same_weights(load(folder), load(CHECKPOINTS / "sdar"))
 
 
 @pytest.mark.slow
@@ -172,8 +211,7 @@ def test_what_cannot_be_read_is_named(tmp_path):
         ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
         ({"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config"),
         ({"transform_config": {"config_groups": {}}}, "transform_config"),
-        ({"config_groups": {"a": group | {"format": "mxfp4-pack-quantized"}}}, "mxfp4-pack-quantized"),
-        ({"config_groups": {"a": group | {"weights": group["weights"] | {"num_bits": 3}}}}, "int3"),
+        ({"config_groups": {"a": group | {"format": "dense"}}}, "format is dense"),
     ]:
         edit_json(packed / "config.json", quantization_config=good | change)
         with pytest.raises(UsageError, match=name):

@@ -9,7 +9,7 @@ from diffulex.contract.errors import DiffulexWarning, UsageError
 from diffulex.loading import load_tokenizer
 from support.models import CHECKPOINTS, GOLDEN, copy_of, edit_json, inspect
 
-pytestmark = pytest.mark.filterwarnings("error::diffulex.DiffulexWarning")
+pytestmark = pytest.mark.filterwarnings("error::diffulex.DiffulexWarning", "ignore:`rope_scaling` is deprecated")
 
 DREAM_BPE = GOLDEN / "tokenizers" / "dream-bpe"
 
@@ -104,20 +104,55 @@ def test_sdars_layout_which_spells_its_mask_in_two_ways(tmp_path):
     assert chat == "<|im_start|>Hi"
 
 
-def test_stock_families_split_text_as_transformers_does_and_the_others_as_their_file_says(tmp_path):
-    folder, text = copy_of(CHECKPOINTS / "sdar", tmp_path), "the  12 answer"
+def assert_as_transformers(folder):
+    ours, theirs = load_tokenizer(inspect(folder)), AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    text = "The  12 answers, née <|mask|>\n"
+    assert ours.encode(text) == theirs.encode(text)
+    assert ours.get_vocab() == theirs.get_vocab()
+    assert (ours.special_tokens_map, ours.chat_template) == (theirs.special_tokens_map, theirs.chat_template)
+    return ours
+
+
+@pytest.mark.parametrize("model_type", ["sdar", "llama", "qwen2"])
+@pytest.mark.parametrize("named", ["GPT2Tokenizer", "LlamaTokenizerFast", "PreTrainedTokenizerFast", "Unheard"])
+def test_a_class_may_rebuild_the_tokenizer_as_in_transformers(tmp_path, model_type, named):
+    folder = copy_of(CHECKPOINTS / "sdar", tmp_path)
     saved = Tokenizer.from_file(str(folder / "tokenizer.json"))
     saved.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split("e", "isolated"), saved.pre_tokenizer])
     saved.save(str(folder / "tokenizer.json"))
+    edit_json(folder / "tokenizer_config.json", tokenizer_class=named)
+    not_stock = dict.fromkeys(("architectures", "auto_map", "fuse_cross_entropy", "max_window_layers"), ...)
+    edit_json(folder / "config.json", model_type=model_type, use_sliding_window=..., **not_stock)
+    assert_as_transformers(folder)
+
+
+def test_named_templates_and_a_versioned_file(tmp_path):
+    folder = copy_of(CHECKPOINTS / "sdar", tmp_path)
+    tokenizer = load_tokenizer(inspect(folder))
+    tokenizer.chat_template = {"default": "plain", "tool_use": "with tools"}
+    tokenizer.save_pretrained(folder)
+    (folder / "tokenizer.json").rename(folder / "tokenizer.4.0.0.json")
+    edit_json(folder / "tokenizer_config.json", fast_tokenizer_files=["tokenizer.4.0.0.json"])
+    assert assert_as_transformers(folder).chat_template["tool_use"] == "with tools"
+
+
+def test_vocabularies_without_a_tokenizer_json(tmp_path):
+    folder = checkpoint(tmp_path, "sdar")
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (folder / name).unlink()
+    for name in ("vocab.json", "merges.txt"):
+        shutil.copyfile(DREAM_BPE / name, folder / name)
     edit_json(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
-    assert load_tokenizer(inspect(folder)).encode(text) == saved.encode(text).ids
+    assert_as_transformers(folder)
 
-    not_llamas = dict.fromkeys(("auto_map", "fuse_cross_entropy", "max_window_layers", "use_sliding_window"), ...)
-    edit_json(folder / "config.json", architectures=["LlamaForCausalLM"], model_type="llama", **not_llamas)
-    assert load_tokenizer(inspect(folder)).encode(text) == AutoTokenizer.from_pretrained(folder).encode(text)
+    (folder / "merges.txt").unlink()
+    with pytest.raises(UsageError, match="Set tokenizer_path"):
+        inspect(folder)
 
-    edit_json(folder / "tokenizer_config.json", tokenizer_class="Own", auto_map={"AutoTokenizer": ["own.Own", None]})
-    assert load_tokenizer(inspect(folder)).encode(text) == saved.encode(text).ids
+    (folder / "vocab.json").unlink()
+    (folder / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nthe\nanswer\n##s\n")
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="BertTokenizer")
+    assert assert_as_transformers(folder).encode("The answers") == [2, 5, 6, 7, 3]
 
 
 def test_a_tokenizers_own_truncation_and_padding_are_off(tmp_path):
@@ -142,6 +177,6 @@ def test_a_missing_or_unusable_tokenizer(tmp_path):
     assert inspect(folder, tokenizer_path=CHECKPOINTS / "dream").mask_token_id == 319
 
     other = copy_of(DREAM_BPE, tmp_path)
-    edit_json(other / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
-    with pytest.raises(UsageError, match=r"GPT2Tokenizer needs a tokenizer\.json"):
+    edit_json(other / "tokenizer_config.json", tokenizer_class="Own")
+    with pytest.raises(UsageError, match=r"can't be loaded.*Set tokenizer_path"):
         inspect(folder, tokenizer_path=other)

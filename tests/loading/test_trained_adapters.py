@@ -146,8 +146,10 @@ def test_a_trainers_folder_may_be_given_as_the_model(output):
     (output / "config.json").write_bytes((CHECKPOINTS / "dream" / "config.json").read_bytes())
     assert tokens(output) == expected
     (output / "model.safetensors").write_bytes((CHECKPOINTS / "dream" / "model.safetensors").read_bytes())
-    with pytest.warns(DiffulexWarning, match="holds an adapter beside its weights"):
-        assert inspect(output, tokenizer_path=str(CHECKPOINTS / "dream")).adapter is None
+    edit_json(output / "adapter_config.json", base_model_name_or_path=None)
+    with pytest.warns(DiffulexWarning, match="holds an adapter, which is applied"):
+        info = inspect(output, tokenizer_path=str(CHECKPOINTS / "dream"))
+    assert info.adapter.location == info.location
 
 
 def test_a_state_dict_from_inside_the_training_loop(output):

@@ -1,8 +1,12 @@
+import json
+
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
-from support.models import copy_tokenizer, edit_json, inspect, load, logits_of, some_ids
+from diffulex import DiffulexWarning
+from support.models import adapt, copy_tokenizer, edit_json, edit_tensors, inspect, load, logits_of, some_ids
 
 SIZES = {
     "vocab_size": 320,
@@ -43,6 +47,7 @@ def assert_same_logits(folder, oracle):
     [
         ("llama", {"tie_word_embeddings": True}),
         ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 12}),
+        ("llama", {"hidden_act": "gelu_pytorch_tanh"}),
         ("qwen2", {"max_shard_size": "40KB"}),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
         ("qwen3", {"head_dim": 16, "attention_bias": True}),
@@ -102,3 +107,67 @@ def test_families_that_compute_what_a_stock_model_does(tmp_path, model_type, set
     edit_json(tmp_path / "config.json", **config)
     assert (inspect(tmp_path).family, inspect(tmp_path).alignment) == (family, "no_shift")
     assert_same_logits(tmp_path, oracle)
+
+
+@torch.inference_mode()
+def assert_read_alike(folder, length=60, **settings):
+    ids, oracle = some_ids(length), transformers.AutoModelForCausalLM.from_pretrained(folder, **settings)
+    torch.testing.assert_close(logits_of(load(folder), ids), oracle(ids[None]).logits[0], atol=2e-4, rtol=0)
+    return oracle.config
+
+
+@pytest.mark.parametrize(
+    ("scaling", "outer", "length"),
+    [
+        (YARN | {"original_max_position_embeddings": 64}, {}, 256),
+        ({"rope_type": "yarn", "factor": 2.0}, {}, 128),
+        (YARN, {}, 64),
+        (YARN, {"original_max_position_embeddings": 32}, 128),
+        (LLAMA3, {"original_max_position_embeddings": 32}, 64),
+        ({"rope_type": "linear", "factor": 2.0}, {}, 128),
+        ({"rope_type": "dynamic", "factor": 2.0}, {}, 64),
+        (
+            {"rope_type": "longrope", "short_factor": [1.0, 1.5, 2.0, 3.0], "long_factor": [9.0] * 4},
+            {"original_max_position_embeddings": 32},
+            32,
+        ),
+    ],
+    ids=str,
+)
+def test_scaling_sets_the_context_length(tmp_path, scaling, outer, length):
+    save_oracle(tmp_path, "llama")
+    edit_json(tmp_path / "config.json", rope_parameters=..., rope_theta=500.0, rope_scaling=scaling, **outer)
+    assert inspect(tmp_path).max_positions == length
+    assert_read_alike(tmp_path, length)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3"])
+def test_a_key_that_is_left_out_has_transformers_default(tmp_path, model_type):
+    save_oracle(tmp_path, model_type, num_attention_heads=32, num_key_value_heads=32, hidden_size=64)
+    kept = ("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
+    values = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps({key: values[key] for key in kept}))
+    assert inspect(tmp_path).max_positions == assert_read_alike(tmp_path).max_position_embeddings
+    if model_type != "llama":
+        edit_json(tmp_path / "config.json", use_sliding_window=True, max_window_layers=1)
+        window = transformers.AutoConfig.from_pretrained(tmp_path).sliding_window
+        assert [layer.attention.window for layer in inspect(tmp_path).architecture.layers] == [None, window]
+
+
+def test_other_ways_to_save_the_tensors(tmp_path):
+    oracle, file = save_oracle(tmp_path, "llama", tie_word_embeddings=True), tmp_path / "model.safetensors"
+    name = "model.embed_tokens.weight"
+    edit_tensors(file, {"lm_head.weight": load_file(file)[name], name: ...})
+    assert_read_alike(tmp_path)
+    oracle.model.save_pretrained(tmp_path)
+    assert_read_alike(tmp_path)
+    file.unlink()
+    oracle.save_pretrained(tmp_path, variant="ema", max_shard_size="40KB")
+    assert_read_alike(tmp_path, variant="ema")
+
+
+def test_an_adapter_beside_the_weights_with_pefts_default_rank(tmp_path):
+    adapt(save_oracle(tmp_path, "llama"), tmp_path, r=8)
+    edit_json(tmp_path / "adapter_config.json", r=..., lora_alpha=...)
+    with pytest.warns(DiffulexWarning, match="holds an adapter, which is applied"):
+        assert_read_alike(tmp_path)

@@ -117,4 +117,5 @@ DIFFUSION_GEMMA = Family(
     alignment="no_shift",
     strategies=("diffusion_gemma",),
     strategy_defaults=_strategy_defaults,
+    auto_tokenizer=True,
 )

@@ -1,5 +1,7 @@
 """Llama, and the config layout that most other families share with it."""
 
+import inspect
+
 from diffulex.models.architecture import Architecture, AttentionSpec, LayerSpec
 from diffulex.models.config_file import ConfigFile
 from diffulex.models.family import Family
@@ -16,7 +18,9 @@ def llama_layout(
     rope_share: float = 1.0,
 ) -> Architecture:
     """The network of a config with Llama's keys. `rope_share` stands in for a missing `partial_rotary_factor`."""
-    config.expect(hidden_act="silu")
+    is_gelu = config.text("hidden_act", "") == "gelu_pytorch_tanh"
+    if not is_gelu and config.text("hidden_act", "") != "swish":
+        config.expect(hidden_act="silu")
     hidden, heads = config.whole("hidden_size"), config.whole("num_attention_heads")
     head_dim = config.whole("head_dim", hidden // heads, nullable=True)
     attention = AttentionSpec(
@@ -38,6 +42,7 @@ def llama_layout(
         norm_eps=config.number("rms_norm_eps", 1e-6),
         tied_head=config.flag("tie_word_embeddings"),
         mlp_bias=mlp_bias,
+        activation="gelu_tanh" if is_gelu else "silu",
     )
 
 
@@ -46,11 +51,22 @@ def llama(config: ConfigFile) -> Architecture:
     return llama_layout(config, qkv_bias=bias, out_bias=bias, qk_norm=False, mlp_bias=config.flag("mlp_bias"))
 
 
+def as_transformers(config: ConfigFile, model_type: str) -> ConfigFile:
+    """With the sizes that transformers' config class takes for missing keys."""
+    from transformers import CONFIG_MAPPING
+
+    if "partial_rotary_factor" in config:  # which its Llama and Qwen ignore, or fail on
+        config.expect(partial_rotary_factor=1)
+    declared = inspect.signature(CONFIG_MAPPING[model_type]).parameters
+    sizes = {key: each.default for key, each in declared.items() if type(each.default) is int}
+    return config.with_defaults(**sizes)
+
+
 LLAMA = Family(
     name="llama",
-    architectures=("LlamaForCausalLM",),
+    architectures=("LlamaForCausalLM", "LlamaModel"),
     model_types=("llama",),
-    architecture=llama,
+    architecture=lambda config: llama(as_transformers(config, "llama")),
     inert_keys=("is_llama_config",),
     alignment="shift",
     strategies=("autoregressive",),

@@ -34,7 +34,6 @@ def _masked_lm(config: ConfigFile) -> ModuleArchitecture:
         max_positions=positions_of(empty),
         count=empty.num_parameters(),
         offers=frozenset({"full"}),
-        masked_lm=stock.model_type,
     )
 
 
@@ -54,6 +53,7 @@ MASKED_LM = Family(
     alignment="no_shift",
     strategies=("semi_ar", "timestep"),
     strategy_defaults=lambda config, generation: {},
+    auto_tokenizer=True,
 )
 
 # Its chat models end a reply with this text, which is no token.
