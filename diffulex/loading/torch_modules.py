@@ -80,6 +80,8 @@ def load_module(info: ModelInfo, device: torch.device, dtype: torch.dtype) -> nn
         )
     except RuntimeError as error:
         raise UsageError(f"{owner} doesn't fit its config: {error}") from error
+    except OSError as error:
+        raise UsageError(f"{owner} can't be loaded by transformers: {error}") from error
     finally:
         logging.set_verbosity(verbosity)
         if had_bars:

@@ -75,7 +75,7 @@ def detect_family(config: ConfigFile) -> Family:
     for family in families:
         if architectures[0] in family.architectures if architectures else model_type in family.model_types:
             # transformers writes the name of the class that a model was trained in, but leaves `auto_map` alone.
-            own = _own_classes(config) if family.strategies == ("autoregressive",) else set()
+            own = _own_classes(config) if family in (LLAMA, QWEN2, QWEN3) else set()
             diffusing = (other for other in families if other.strategies != family.strategies)
             return next((other for other in diffusing if own & {*other.architectures}), family)
     if is_masked_lm(config):
@@ -89,7 +89,7 @@ def detect_family(config: ConfigFile) -> Family:
 
 def check_autoregressive(family: Family, config: ConfigFile, generation: ConfigFile) -> None:
     """A diffusion model that was saved under an autoregressive class would run as one, and write nonsense."""
-    if family.strategies != ("autoregressive",):
+    if family not in (LLAMA, QWEN2, QWEN3):
         return
     settings = [*config.values.items(), *generation.values.items()]
     signs = {key for key, value in settings if _OF_DIFFUSION.fullmatch(key) and not (value is None or value is False)}
