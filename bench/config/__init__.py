@@ -1,25 +1,26 @@
 """From a recipe or a file, and overrides, to the runs that they ask for."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from hydra.core.utils import setup_globals
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
-from diffulex.contract.errors import UsageError, nearest, unknown
+from diffulex.contract.errors import UnfitStrategyError, UsageError, unknown, warn
 from diffulex.plugins import registry
 
 from ..store import CONFIG
-from .baselines import Unfit, with_own_options
+from .baselines import engine_settings, with_own_options
 from .composition import compose, overridden
+from .files import CONFIGS, files_of, names_in
 from .notices import noted
-from .overrides import REMOVED, expand, key_of, values_of
+from .overrides import REMOVED, Globbed, expand, key_of, values_of
 from .placement import Job, launcher_option
 from .project import Project
 from .saved import matched, saved_launcher, saved_points
-from .search import CONFIGS, files_of, names_in
 from .settings import COMMAND_LINE, OUTPUT_OPTIONS, BenchConfig
 
 DEFAULT_RECIPE = "demo"
@@ -36,6 +37,7 @@ def load_points(
     keep_hydra: bool = False,
 ) -> list[BenchConfig]:
     """One config for each point of a sweep, or just one. `flags` are overrides that have been parsed already."""
+    setup_globals()  # Hydra's resolvers
     words, flags = list(overrides), dict(flags or {})
     folder = None if config_dir is None else Path(config_dir).expanduser()
     if folder is not None and not folder.is_dir():
@@ -56,25 +58,41 @@ def load_points(
     def options(key: str) -> Sequence[str]:
         return registry.strategy_names() if key == "engine.decoding_strategy" else projects[0].options(key)
 
-    asked = [(flags | values, swept) for values, swept in expand(words, multirun, options)]
+    asked = expand(words, multirun, options)
     if root and saved:
         asked = matched(root, list(saved.values()), asked)
     launches = multirun or "hydra/launcher" in map(key_of, words)
     points: list[BenchConfig] = []
-    unfit = Unfit()
-    for number, (values, swept) in enumerate(asked):
+    unfit: dict[str, dict[str, None]] = {}  # strategies that a glob matched and the model can't run, by the reason
+    for number, (typed, swept) in enumerate(asked):
         if clash := next((key for key in swept if key.removeprefix("eval.") in OUTPUT_OPTIONS), None):
             raise UsageError(f"{clash} can't be swept: a sweep has one folder.")
         job = Job(len(points), _task_words(words, swept), multirun, launches, keep_hydra)
-        project = projects[number if saved else 0]
-        with unfit.passed_over(values) as check:
+        project, values = projects[number if saved else 0], flags | typed
+        texts = (flags.keys() - typed.keys()) | {"eval.resume"}  # its folder was opened before any setting was known
+        strategy = values.get("engine.decoding_strategy", values.get("strategy"))
+        try:
             with noted(shown) as warnings:
-                point = check(compose(project, values, job) if is_ours else _translate(project, values))
+                point = compose(project, values, texts, job) if is_ours else _translate(project, values)
+                if isinstance(strategy, Globbed):
+                    engine_settings(point.model, point.engine, point.origins)
             points.append(dataclasses.replace(point, swept=swept, warnings=(*point.warnings, *warnings)))
-    points = with_own_options(unfit.reported(points))
+        except UnfitStrategyError as error:
+            if not isinstance(strategy, Globbed):
+                raise
+            unfit.setdefault(error.why, {})[strategy] = None
+    return _as_one_sweep(points, unfit)
+
+
+def _as_one_sweep(points: list[BenchConfig], unfit: Mapping[str, Iterable[str]]) -> list[BenchConfig]:
+    messages = [f"The sweep leaves out {', '.join(names)}, which cannot run {why}." for why, names in unfit.items()]
+    if not points:
+        raise UsageError(f"No strategy is left. {' '.join(messages)}")
     if any(point.placement.launcher != points[0].placement.launcher for point in points):
         raise UsageError("The points differ in hydra.launcher, and a sweep has one launcher.")
-    return points
+    for message in messages:
+        warn(message)
+    return with_own_options([dataclasses.replace(point, warnings=(*point.warnings, *messages)) for point in points])
 
 
 def _typed(key: str, words: Sequence[str]) -> Any:
@@ -89,9 +107,9 @@ def _with_files_sweep(project: Project, words: list[str], multirun: bool) -> tup
     axes = {key_of(word): values_of(word, True, project.options) for word in ours}
     # As in Hydra, a group that is swept itself has no say in this.
     fixed = {key: values[0] for key, values in axes.items() if len(values) == 1}
-    fixed = {key: value for key, value in fixed.items() if key.startswith("hydra") or project.is_group(key)}
-    composed, _ = overridden(project, fixed, with_hydra=False, partial=True)
-    if "hydra" not in composed or not (multirun or composed.hydra.mode == RunMode.MULTIRUN):
+    fixed = project.groups_among(fixed) | {key: value for key, value in fixed.items() if key.startswith("hydra.")}
+    composed, _ = overridden(project, fixed)
+    if not (multirun or composed.hydra.mode == RunMode.MULTIRUN):
         return multirun, words
     sweeper: Any = OmegaConf.to_container(composed.hydra.sweeper)
     return True, [*(f"{key}={values}" for key, values in (sweeper.get("params") or {}).items()), *words]
@@ -107,34 +125,26 @@ def _find(config: str | None, config_name: str | None, folder: Path | None) -> P
     folders = [*filter(None, [folder]), CONFIGS]
     if config is not None and config_name is not None:
         raise UsageError("Give --config or --config-name, not both.")
+    names = names_in(*folders)
     if config is None:
-        name = config_name or ("config" if files_of("config", folders) else DEFAULT_RECIPE)
-        if found := files_of(name, folders):
-            return found[0]
-        hint = "" if folder else " A config of your own needs --config-dir."
-        raise UsageError(f"{unknown('config', name, [name for each in folders for name in names_in(each)])}{hint}")
+        name = config_name or ("config" if "config" in names else DEFAULT_RECIPE)
+        if not (found := files_of(name, folders)):
+            raise unknown("config", name, names)
+        return found[0]
     path = Path(config).expanduser()
-    if path.is_file():
-        return path
-    if config in (names := [name for each in folders for name in names_in(each)]):
-        return files_of(config, folders)[0]
-    if (path / CONFIG).is_file():
-        return path / CONFIG
+    for file in (path, *(files_of(config, folders) if config in names else ()), path / CONFIG):
+        if file.is_file():
+            return file
     if path.is_dir():
         raise UsageError(f"{path} is not a run's folder: it has no config.yaml.")
-    if path.suffix or len(path.parts) > 1:
-        nearby = [str(each) for each in path.parent.glob("*") if each.suffix == path.suffix]
-        if nearest(config, nearby):
-            raise unknown("path", config, nearby)
-        raise UsageError(f"{path} doesn't exist.")
-    raise unknown("recipe", config, names)
+    raise (
+        UsageError(f"{path} doesn't exist.") if path.suffix or len(path.parts) > 1 else unknown("recipe", config, names)
+    )
 
 
 def _translate(project: Project, overrides: Mapping[str, Any]) -> BenchConfig:
     from diffulex.compat.configs import translate
 
-    path = project.path
     if "defaults" in project.document or any(value is REMOVED for value in overrides.values()):
-        raise UsageError(f"{path} has no `format: 1`, so it is read as the original's, without defaults or ~key.")
-    origins = {key: f"{path}, line {line}" for key, line in project.lines.items()}
-    return translate(project.document, overrides, origins | dict.fromkeys(overrides, COMMAND_LINE))
+        raise UsageError(f"{project.path} has no `format: 1`. It is read as the original's, without defaults or ~key.")
+    return translate(project.document, overrides, project.origins | dict.fromkeys(overrides, COMMAND_LINE))

@@ -1,56 +1,21 @@
 """Sweeps over strategies, which don't all take the same options, nor all run the same models."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from diffulex.contract.errors import UnfitStrategyError, UsageError, warn
+from diffulex.contract.errors import UsageError
 from diffulex.contract.options import options_of
 from diffulex.plugins import registry
 
-from .overrides import Globbed
 from .settings import BenchConfig, effective_engine, located, strategy_options_in
 
 
-class Unfit:
-    """Leaves out the strategies that a glob matched and the model can't run. One that is named stays an error."""
-
-    def __init__(self) -> None:
-        self._names: dict[str, dict[str, None]] = {}
-
-    @contextmanager
-    def passed_over(self, overrides: Mapping[str, Any]) -> Iterator[Callable[[BenchConfig], BenchConfig]]:
-        """Gives a check for the point. If that fails, the rest of the block is skipped."""
-        name = overrides.get("engine.decoding_strategy", overrides.get("strategy"))
-
-        def check(point: BenchConfig) -> BenchConfig:
-            if isinstance(name, Globbed):
-                effective_engine(point.model, own_options(point.model, point.engine, point.origins), point.origins)
-            return point
-
-        try:
-            yield check
-        except UnfitStrategyError as error:
-            if not isinstance(name, Globbed):
-                raise
-            self._names.setdefault(error.why, {})[name] = None
-
-    def reported(self, points: Sequence[BenchConfig]) -> list[BenchConfig]:
-        messages = [
-            f"The sweep leaves out {', '.join(names)}, which cannot run {why}." for why, names in self._names.items()
-        ]
-        if not points:
-            raise UsageError(f"No strategy is left. {' '.join(messages)}")
-        for message in messages:
-            warn(message)
-        return [dataclasses.replace(point, warnings=(*point.warnings, *messages)) for point in points]
-
-
-def own_options(model: str, engine: Mapping[str, Any], origins: Mapping[str, str]) -> dict[str, Any]:
-    """Without those that the strategy lacks."""
+def engine_settings(model: str, engine: Mapping[str, Any], origins: Mapping[str, str]) -> dict[str, Any]:
+    """Every setting as the checkpoint makes it, whatever options of other strategies there are among these."""
     lacking = set(strategy_options_in(engine)) - options_of(_strategy(model, engine, origins)).keys()
-    return {name: value for name, value in engine.items() if name not in lacking}
+    config = effective_engine(model, {name: engine[name] for name in engine if name not in lacking}, origins)
+    return {name: value for name, (value, _) in config.settings().items()}
 
 
 def with_own_options(points: Sequence[BenchConfig]) -> list[BenchConfig]:

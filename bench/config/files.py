@@ -1,41 +1,54 @@
-"""YAML, JSON and JSON Lines, read as people save them, with errors that name the file and the line."""
+"""A config file, read as people save it, with the line of each key."""
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from diffulex import configs
 from diffulex.contract.errors import UsageError
 from diffulex.loading.files import read_text
 
+CONFIGS = Path(configs.__file__).parent
+GROUPS = {"model": "engine", "strategy": "engine", "task": "eval"}
+"""Our own groups, each with the section that it fills."""
+SECTIONS = ("engine", "eval")
+TOP_LEVEL = ("format", "defaults", "hydra", "published", *SECTIONS)
+_SHAPES = {"engine": dict, "eval": dict, "hydra": dict, "defaults": list}
 
-def read_mapping(path: Path, *, may_be_empty: bool = False) -> tuple[dict[str, Any], dict[str, int]]:
-    """The mapping in a YAML or JSON file, and the line of each dotted key."""
-    text = read_text(path)
-    is_json = text.lstrip().startswith("{")
-    if is_json:
+
+class _Loader(yaml.SafeLoader):
+    """A date stays text, since OmegaConf holds none."""
+
+
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+
+
+def read_config(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """The mapping in a YAML or JSON file, and the origin of each dotted key."""
+    text, name = read_text(path), path.relative_to(CONFIGS.parent) if path.is_relative_to(CONFIGS) else path
+    if is_json := text.lstrip().startswith("{"):
         text = text.replace("\t", " ")  # JSON may be indented with tabs, and YAML may not
     try:
-        node, document = yaml.compose(text, yaml.SafeLoader), yaml.safe_load(text)
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UsageError(f"{path}, line {line}: not valid YAML or JSON ({error.problem}).") from None
-    except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        raise UsageError(f"{path}, line {line}: it holds the control character {error.character:#x}.") from None
-    except ValueError as error:  # what looks like a date but is none
-        raise UsageError(f"{path}: {error}. Put that value in quotes.") from None
+        node, document = yaml.compose(text, _Loader), yaml.load(text, _Loader) or {}
+    except yaml.YAMLError as error:
+        line = f", line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
+        raise UsageError(f"{path}{line}: not valid YAML or JSON ({getattr(error, 'problem', error)}).") from None
     if is_json:
         with contextlib.suppress(json.JSONDecodeError):  # then it is YAML in braces
             document = json.loads(text)  # YAML would leave an escaped emoji as two halves
-    if document is None and may_be_empty:
-        return {}, {}
     if not isinstance(document, dict):
         raise UsageError(f"{path}, line 1: expected a mapping with the sections engine and eval.")
-    return document, dict(_key_lines(node, "", path))
+    origins = {key: f"{name}, line {line}" for key, line in _key_lines(node, "", path)}
+    for key in _SHAPES.keys() & document.keys():
+        if document[key] is None:
+            document[key] = _SHAPES[key]()
+        if not isinstance(document[key], _SHAPES[key]):
+            raise UsageError(f"{origins.get(key, path)}: {key} must be a {'list' if key == 'defaults' else 'mapping'}.")
+    return document, origins
 
 
 def _key_lines(node: yaml.Node | None, prefix: str, path: Path) -> Iterator[tuple[str, int]]:
@@ -51,24 +64,17 @@ def _key_lines(node: yaml.Node | None, prefix: str, path: Path) -> Iterator[tupl
         yield from _key_lines(value, f"{name}.", path)
 
 
-def read_rows(path: Path) -> list[tuple[int, dict[str, Any]]]:
-    """The objects of JSON Lines or of one JSON array, each with the line that it starts on."""
-    text, rows, decoder = read_text(path), [], json.JSONDecoder()
-    position, end, line, between = 0, len(text), 1, " \t\r\n"
-    try:
-        if text.lstrip().startswith("["):
-            decoder.decode(text)
-            position, end, between = text.index("[") + 1, text.rindex("]"), between + ","
-        counted = 0
-        while position < end:
-            if text[position] in between:
-                position += 1
-                continue
-            line, counted = line + text.count("\n", counted, position), position
-            row, position = decoder.raw_decode(text, position)
-            if not isinstance(row, dict):
-                raise UsageError(f"{path}, line {line}: expected a JSON object.")
-            rows.append((line, row))
-    except json.JSONDecodeError as error:
-        raise UsageError(f"{path}, line {error.lineno}: not valid JSON ({error.msg.removesuffix(' at')}).") from None
-    return rows
+def file_of(origin: str) -> Path:
+    path = Path(origin.rpartition(", line ")[0])
+    is_ours = path.parts[0] == CONFIGS.name and (CONFIGS.parent / path).is_file()
+    return CONFIGS.parent / path if is_ours else path
+
+
+def names_in(*folders: Path) -> list[str]:
+    return sorted({path.stem for folder in folders for path in folder.glob("*.yaml")})
+
+
+def files_of(name: str, folders: Sequence[Path]) -> list[Path]:
+    """Those that have this name, such as `model/demo`. Hydra takes the first."""
+    paths = (folder / f"{name.removesuffix('.yaml')}.yaml" for folder in folders)
+    return [path for path in paths if path.is_file()]

@@ -12,7 +12,6 @@ from diffulex.contract.engine_options import EngineOptions
 from diffulex.contract.errors import UsageError
 from diffulex.contract.options import options_of
 
-from .interpolation import as_templates
 from .settings import EvalOptions
 
 REMOVED = object()
@@ -41,8 +40,6 @@ def key_of(word: str) -> str:
 def expand(words: Sequence[str], multirun: bool, options: Callable[[str], Sequence[str]]) -> list[Asked]:
     """A later word wins. `options` gives the names that a key's glob may match."""
     axes = {key_of(word): values_of(word, multirun, options) for word in words}
-    # The folder to resume is opened before there is any setting for it to refer to.
-    axes = {key: values if key == "eval.resume" else as_templates(values) for key, values in axes.items()}
     swept = [key for key in axes if len(axes[key]) > 1]
     points = (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
     return [(point, {key: point[key] for key in swept}) for point in points]

@@ -8,13 +8,12 @@ from typing import Any
 
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.utils import setup_globals
 from omegaconf import DictConfig, OmegaConf, read_write
 
 from diffulex.contract.errors import UsageError, warn
 
-from .interpolation import each_string, escaped, hidden, refers_to
-from .references import References
+from .interpolation import each_string, escaped, refers_to, resolved
+from .overrides import key_of
 from .search import IS_1_3, REPLACE
 from .settings import COMMAND_LINE, Placement
 
@@ -26,36 +25,32 @@ SWEEP_DIR = "${hydra.sweep.dir}"
 class Job:
     """What Hydra's settings may know of a point."""
 
-    number: int
-    words: Sequence[str]
-    multirun: bool
-    launches: bool
+    number: int = 0
+    words: Sequence[str] = ()
+    multirun: bool = False
+    launches: bool = False
     """A launcher in a file is for sweeps only, as in Hydra."""
-    keeps_hydra: bool
+    keeps_hydra: bool = False
 
 
 @contextmanager
 def as_job(composed: DictConfig, job: Job) -> Iterator[None]:
-    """Until the block ends, `${hydra:...}` and `${now:...}` resolve as they do in a Hydra job."""
-    setup_globals()
+    """Until the block ends, `${hydra:...}` resolves as it does in a Hydra job."""
     before = HydraConfig.instance().cfg
-    if "hydra" in composed:
-        composed.hydra.job.num, composed.hydra.overrides.task = job.number, hidden(job.words)
-        composed.hydra.runtime.cwd = hidden(os.getcwd())
-        if IS_1_3:  # later versions work it out from the overrides when it is asked for
-            how = composed.hydra.job.config.override_dirname
-            kept = sorted(word for word in job.words if word.partition("=")[0].lstrip("+~") not in how.exclude_keys)
-            composed.hydra.job.override_dirname = hidden(how.item_sep.join(kept).replace("=", how.kv_sep))
-        HydraConfig.instance().set_config(composed)
+    hydra = composed.hydra
+    hydra.job.num, hydra.overrides.task, hydra.runtime.cwd = job.number, escaped(job.words), escaped(os.getcwd())
+    if IS_1_3:  # later versions work it out from the overrides when it is asked for
+        how = hydra.job.config.override_dirname
+        kept = sorted(word for word in job.words if key_of(word) not in how.exclude_keys)
+        hydra.job.override_dirname = escaped(how.item_sep.join(kept).replace("=", how.kv_sep))
+    HydraConfig.instance().set_config(composed)
     try:
         yield
     finally:
         HydraConfig.instance().cfg = before
 
 
-def read(composed: DictConfig, origins: Mapping[str, str], references: References, job: Job) -> Placement:
-    if "hydra" not in composed:
-        return Placement()
+def placement_of(composed: DictConfig, origins: Mapping[str, str], job: Job) -> Placement:
     hydra = composed.hydra
     if not hydra.sweeper._target_.endswith(".BasicSweeper"):
         raise UsageError("Only Hydra's basic sweeper is supported, since every point is checked before the first runs.")
@@ -66,15 +61,14 @@ def read(composed: DictConfig, origins: Mapping[str, str], references: Reference
     key, other = ("hydra.sweep.dir", "hydra.run.dir")[:: 1 if job.multirun else -1]
     if key not in origins and origins.get(other) == COMMAND_LINE:
         warn(f"{other} has no effect {'with' if job.multirun else 'without'} -m. Use {key}.")
-    folder = str(references.value(key)) if key in origins and not _yields(composed, origins, key) else None
-    subfolder = (
-        str(references.value("hydra.sweep.subdir")) if job.multirun and "hydra.sweep.subdir" in origins else None
-    )
+    is_named = key in origins and not _yields(composed, origins, key)
+    folder = str(resolved(OmegaConf.select(composed, key, throw_on_missing=True))) if is_named else None
+    subfolder = str(resolved(hydra.sweep.subdir)) if job.multirun and "hydra.sweep.subdir" in origins else None
     launcher = None
     if job.launches and not hydra.launcher._target_.endswith(".BasicLauncher"):
         with read_write(hydra):
-            hydra.sweep.dir = hidden(SWEEP_DIR)
-        launcher = references.value("hydra.launcher")
+            hydra.sweep.dir = escaped(SWEEP_DIR)
+        launcher = resolved(hydra.launcher)
     return Placement(folder, key, subfolder, launcher, written)
 
 

@@ -32,7 +32,7 @@ class Published(Checked):
     script: Mapping[str, Any] | None = option(None, "By dotted key, where the authors' script differs.")
 
 
-def read(section: Any, origins: Mapping[str, str]) -> Published:
+def published_in(section: Any, origins: Mapping[str, str]) -> Published:
     declared = options_of(Published)
     try:
         if not isinstance(section, dict) or not section.keys() >= {"accuracy", "source"}:

@@ -1,9 +1,12 @@
 """What a benchmark run is asked to do."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
+
+from omegaconf.errors import OmegaConfBaseException
 
 from diffulex.contract.engine_options import EngineOptions
 from diffulex.contract.errors import DiffulexWarning, UsageError, unknown
@@ -157,12 +160,15 @@ def origin_of(key: str, origins: Mapping[str, str]) -> str | None:
     return COMMAND_LINE if COMMAND_LINE in around else next(filter(None, around), None)
 
 
-def fault(error: Exception, origins: Mapping[str, str], file: object = None) -> UsageError:
-    """An error of OmegaConf's, led by the file, the line and the key at fault."""
-    key, message = getattr(error, "full_key", None) or "", str(error).strip().splitlines()[0].removesuffix(".")
-    origin = origin_of(key, origins) or file
-    parts = [None if origin == COMMAND_LINE else origin, key, message]
-    return UsageError(": ".join(map(str, filter(None, parts))) + ".")
+@contextmanager
+def blamed(origins: Mapping[str, str]) -> Iterator[None]:
+    """Leads an error of OmegaConf's with the file, the line and the key at fault."""
+    try:
+        yield
+    except OmegaConfBaseException as error:
+        key, message = getattr(error, "full_key", None) or "", str(error).strip().splitlines()[0].removesuffix(".")
+        origin = origin_of(key, origins)
+        raise UsageError(": ".join(filter(None, [origin != COMMAND_LINE and origin, key, message])) + ".") from None
 
 
 def located(error: UsageError, origins: Mapping[str, str]) -> UsageError:

@@ -3,7 +3,7 @@
 import json
 import re
 
-from diffulex.bench.config.search import CONFIGS, names_in
+from diffulex.bench.config.files import CONFIGS, names_in
 from diffulex.bench.config.settings import EvalOptions
 from diffulex.contract.options import options_of
 from support import ROOT

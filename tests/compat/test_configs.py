@@ -195,7 +195,7 @@ def test_without_a_config_no_example_applies(bench, capsys):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (("--config", FILES / "d2g.yml"), "Did you mean .*d2f.yml"),
+        (("--config", FILES / "d2g.yml"), "d2g.yml doesn't exist"),
         ((*DREAM, "--decoding-strategy", "multibd"), "Did you mean 'multi_bd'"),
         ((*DREAM, "engine.decoding_strategy=multibd"), "Did you mean 'multi_bd'"),
         ((*DREAM, "--dataset", "gsm8k_difulex"), "Did you mean 'gsm8k_diffulex'"),

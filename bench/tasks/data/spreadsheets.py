@@ -5,8 +5,9 @@ import csv
 import io
 import itertools
 import json
+import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -43,9 +44,8 @@ def read_sheet(path: Path, fields: Fields) -> list[tuple[int, dict[str, str]]]:
                 f"Put text that holds {separator!r} in double quotes."
             )
         if any(map(str.strip, cells)) and cells != header:  # files that were joined repeat their header
-            rows.append(
-                (line, {name: cell for name, cell in itertools.zip_longest(names, cells, fillvalue="") if name})
-            )
+            named = itertools.zip_longest(names, cells, fillvalue="")
+            rows.append((line, {name: cell for name, cell in named if name}))
     _warn_of_layout(rows, separator, path, fields)
     return rows
 
@@ -68,18 +68,14 @@ def _find_header(lines: list[str], path: Path, fields: Fields) -> tuple[int, str
     declared = re.match(r'"?sep=(.)', lines[0], re.IGNORECASE)
 
     def likeness(place: tuple[int, str]) -> tuple[int, bool, bool]:
-        cells = [
-            cell for cell in next(csv.reader([lines[place[0]]], delimiter=place[1], skipinitialspace=True)) if cell
-        ]
+        cells = list(filter(None, next(csv.reader([lines[place[0]]], delimiter=place[1], skipinitialspace=True))))
         return fields.count_in(cells), len(cells) > 1, bool(cells)
 
     csv.field_size_limit(2**31 - 1)  # by default a long context would be an error
     usual = "\t" if path.suffix.lower() == ".tsv" else ","
     starts = range(bool(declared), min(len(lines), _MOST_LINES_ABOVE_HEADER))
     places = list(itertools.product(starts, [declared[1]] if declared else [usual, *_SEPARATORS]))
-    if not places:
-        raise UsageError(f"{path} holds no documents.")
-    return max(places, key=likeness)
+    return max(places, key=likeness, default=(0, ","))
 
 
 def _records(lines: list[str], start: int, separator: str, padded: bool, path: Path) -> Iterator[tuple[int, list[str]]]:
@@ -97,49 +93,36 @@ def _records(lines: list[str], start: int, separator: str, padded: bool, path: P
 
 def restore_types(rows: list[dict[str, Any]], places: list[str], fields: Fields) -> None:
     """Give back the lists, labels and truth values that a task computes with, and that saving turned into text."""
-    for name in sorted(fields.names & rows[0].keys(), key=fields.is_label):
+    for name in sorted(fields.names & rows[0].keys(), key=lambda name: name in fields.labels):
         cells = [row[name] for row in rows]
-        if fields.is_label(name):
-            values = _labels(name, rows, places, fields)
-        elif fields.is_printed(name):
+        choices = [fields.choices(row) for row in rows] if name in fields.labels else None
+        values: list[Any] = [_BOOLEANS.get(cell.strip().lower()) for cell in cells]
+        if choices is None and name in fields.printed:
             continue
-        elif all(cell.strip().lower() in _BOOLEANS for cell in cells):
-            values = [_BOOLEANS[cell.strip().lower()] for cell in cells]
-        else:
-            values = [_structure(cell) for cell in cells]
-            if 2 * values.count(None) > len(values):
-                continue
-            if None in values:
-                raise UsageError(
-                    f"{places[values.index(None)]}: {name!r} is no list or object, as it is in other rows."
-                )
+        if choices and all(map(operator.contains, choices, cells)):
+            _check_labels(name, cells, choices, places)
+            continue
+        if None in values:
+            values = [_number(cell) if choices else _structure(cell) for cell in cells]
+        if 2 * values.count(None) > len(values):
+            continue
+        if None in values:
+            odd, kind = values.index(None), "choice's number" if choices else "list or object"
+            raise UsageError(f"{places[odd]}: the {name} {cells[odd]!r} is no {kind}, as it is in other rows.")
         for row, value in zip(rows, values, strict=True):
             row[name] = value
 
 
-def _labels(name: str, rows: list[dict[str, Any]], places: list[str], fields: Fields) -> list[Any]:
-    """A label is a choice's number or its text, which can't be told apart where the choices are small numbers."""
-    cells = [row[name] for row in rows]
-    if all(
-        cell.strip().lower() in _BOOLEANS and cell not in fields.choices(row)
-        for cell, row in zip(cells, rows, strict=True)
-    ):
-        return [_BOOLEANS[cell.strip().lower()] for cell in cells]
-    numbers = [int(cell) if cell.strip().isdecimal() else None for cell in cells]
-    if all(row[name] in fields.choices(row) for row in rows):
-        if all(number in range(len(fields.choices(row))) for number, row in zip(numbers, rows, strict=True)):
-            for number, row, place in zip(numbers, rows, places, strict=True):
-                if fields.choices(row).index(row[name]) != number:
-                    raise UsageError(
-                        f"{place}: the {name} {row[name]} may be a choice or a choice's number. Save the data as JSON."
-                    )
-        return cells
-    if 2 * numbers.count(None) > len(numbers):
-        return cells
-    if None in numbers:
-        odd = numbers.index(None)
-        raise UsageError(f"{places[odd]}: the {name} {cells[odd]!r} is not a choice's number, as it is in other rows.")
-    return numbers
+def _check_labels(name: str, cells: list[str], choices: list[Sequence[Any]], places: list[str]) -> None:
+    """A choice's text can't be told from its number where the choices are small numbers."""
+    if all(_number(cell) in range(len(among)) for cell, among in zip(cells, choices, strict=True)):
+        for cell, among, place in zip(cells, choices, places, strict=True):
+            if among.index(cell) != int(cell):
+                raise UsageError(f"{place}: the {name} {cell} may be a choice or a choice's number. Save it as JSON.")
+
+
+def _number(cell: str) -> int | None:
+    return int(cell) if cell.strip().isdecimal() else None
 
 
 def _structure(cell: str) -> list[Any] | dict[str, Any] | None:

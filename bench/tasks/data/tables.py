@@ -1,8 +1,10 @@
 """One split of local data, from whatever format, as a data set that knows where each row was written."""
 
 import bisect
+import json
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,13 +17,13 @@ from pyarrow import parquet
 from diffulex.contract.errors import UsageError
 from diffulex.loading.files import lfs_hint, read_text
 
-from ...config.files import read_rows
 from .fields import Fields
 from .spreadsheets import read_sheet, restore_types
 
 SUFFIXES = (".jsonl", ".json", ".parquet", ".csv", ".tsv")
 _ARCHIVES = (".gz", ".zip", ".zst", ".bz2", ".xz")
 _WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
+_NOT_BLANK = re.compile(r"\S")
 
 Row = dict[str, Any]
 
@@ -68,22 +70,24 @@ def read_table(paths: Sequence[Path], fields: Fields) -> Table:
         empty = dict.fromkeys(_names(rows), "")
         rows = [empty | row for row in rows]
         restore_types(rows, places, fields)
-    features = parts[0].features if all(part.features == parts[0].features for part in parts) else None
     columns = {name: [row.get(name) for row in rows] for name in _names(rows)}
-    for name, values in columns.items() if features is None else ():
-        _check_kinds(name, values, places)
-        # One float would make Arrow store 4 as 4.0. A scorer of the task's own compares numbers as it sees fit.
-        if name in fields.names - fields.in_scorer and {int, float} <= set(map(type, _leaves(values))):
-            columns[name] = _with_numbers_as_text(values)
+    features = parts[0].features if all(part.features == parts[0].features for part in parts) else None
+    if features is None:
+        # A scorer of the task's own compares numbers as it sees fit.
+        as_written = fields.names - fields.in_scorer
+        columns = {name: _column(name, values, places, name in as_written) for name, values in columns.items()}
+    return Table(datasets.Dataset.from_dict(columns, features), places)
 
-    def first(count: int) -> datasets.Dataset:
-        return datasets.Dataset.from_dict({name: values[:count] for name, values in columns.items()}, features)
 
+def _column(name: str, values: list[Any], places: list[str], as_written: bool) -> list[Any]:
+    if as_written and float in (kinds := _kinds(values)) and kinds & {int, bool}:
+        values = _with_numbers_as_text(values)  # one float would make Arrow store 4 as 4.0
     try:
-        return Table(first(len(rows)), places)
-    except (ValueError, TypeError, OverflowError) as error:
-        place = places[first_failing(first, len(rows))]
-        raise UsageError(f"{place}: it doesn't fit one table with the rows before it ({error}).") from None
+        pa.array(values)
+    except (pa.ArrowException, OverflowError) as error:
+        place = places[first_failing(lambda count: pa.array(values[:count]), len(values))]
+        raise UsageError(f"{place}: its {name!r} is of another type than in the rows before it ({error}).") from None
+    return values
 
 
 def first_failing(attempt: Callable[[int], object], rows: int) -> int:
@@ -113,16 +117,29 @@ def _read(path: Path, fields: Fields) -> _Part:
     if path.is_dir() or path.suffix.lower() in (".parquet", ".arrow"):
         table = _arrow(path)
         return _numbered(table.to_list(), path)._replace(features=table.features)
-    lines = read_sheet(path, fields) if _is_sheet(path) else read_rows(path)
-    if len(lines) == 1 and (rows := _whole_table(lines[0][1], path, fields)) is not None:
+    found = read_sheet(path, fields) if _is_sheet(path) else _json_values(path)
+    if len(found) == 1 and (rows := _whole_table(found[0][1], path, fields)) is not None:
         return _numbered(rows, path)
-    if len({line for line, _ in lines}) < len(lines):  # an array on one line
-        return _numbered([row for _, row in lines], path)
-    return _Part([row for _, row in lines], [f"{path}, line {line}" for line, _ in lines])
+    return _Part([row for _, row in found], [f"{path}, line {line}" for line, _ in found])
 
 
 def _numbered(rows: list[Row], path: Path) -> _Part:
     return _Part(rows, [f"{path}, row {number}" for number in range(1, len(rows) + 1)])
+
+
+def _json_values(path: Path) -> list[tuple[int, Any]]:
+    """Each with the line that it starts on. pandas and datasets would retype numbers and dates, and name no line."""
+    text, values, line, start, end = read_text(path), [], 1, 0, 0
+    while found := _NOT_BLANK.search(text, end):
+        line, start = line + text.count("\n", start, found.start()), found.start()
+        try:
+            value, end = json.JSONDecoder().raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise UsageError(
+                f"{path}, line {error.lineno}: not valid JSON ({error.msg.removesuffix(' at')})."
+            ) from None
+        values.append((line, value))
+    return values
 
 
 def _arrow(path: Path) -> datasets.Dataset:
@@ -140,26 +157,21 @@ def _arrow(path: Path) -> datasets.Dataset:
         raise UsageError(f"Can't read {path}: {str(error).rstrip('.')}.{hint}") from None
 
 
-def _whole_table(value: Row, path: Path, fields: Fields) -> list[Row] | None:
-    """The rows, if a file's only object is a table in one of pandas' orientations, and no document."""
-    inner = list(value.values())
-    lists = [each for each in inner if isinstance(each, list) and each and all(type(row) is dict for row in each)]
+def _whole_table(value: Any, path: Path, fields: Fields) -> list[Row] | None:
+    """The rows, if a file's only value is an array or a table in one of pandas' orientations, and no document."""
+    if not isinstance(value, dict):
+        return value if isinstance(value, list) else None
+    inner, kinds, known = list(value.values()), set(map(type, value.values())), fields.count_in(value)
+    records = [each for each in inner if isinstance(each, list) and each and isinstance(each[0], dict)]
+    if len(records) == 1 and fields.count_in(records[0][0]) > known:  # under a key such as "data"
+        return records[0]
+    if kinds == {dict} and (fields.count_in(inner[0]) > known or all(map(str.isdecimal, value))):
+        return inner
+    if kinds != {list} and (kinds != {dict} or (len(inner) == 1 and not all(map(str.isdecimal, inner[0])))):
+        return None
     try:
-        if {"columns", "data"} <= value.keys() <= {"columns", "index", "data"}:
-            frame = pd.DataFrame(value["data"], columns=value["columns"], dtype=object)
-        elif len(lists) == 1 and fields.count_in(list(lists[0][0])) > fields.count_in(list(value)):
-            return lists[0]  # records under a key such as "data"
-        elif inner and all(isinstance(each, list) for each in inner):
-            frame = pd.DataFrame(value, dtype=object)
-        elif inner and all(isinstance(each, dict) for each in inner):
-            by_row = fields.count_in(list(inner[0])) > fields.count_in(list(value)) or all(map(str.isdecimal, value))
-            if by_row:
-                return inner
-            if len(inner) == 1 and not all(map(str.isdecimal, inner[0])):
-                return None
-            frame = pd.DataFrame(value, index=_names(inner), dtype=object)
-        else:
-            return None
+        is_split = value.keys() - {"index"} == {"columns", "data"}
+        frame = pd.DataFrame(**(value if is_split else {"data": value}), dtype=object)
     except (ValueError, TypeError) as error:
         raise UsageError(f"{path}: its columns don't form a table ({error}).") from None
     return frame.where(frame.notna(), None).rename(columns=str).to_dict("records")
@@ -170,6 +182,8 @@ def _names(rows: Sequence[Row]) -> list[str]:
 
 
 def _renamed(part: _Part, path: Path, fields: Fields) -> _Part:
+    if odd := [place for row, place in zip(part.rows, part.places, strict=True) if not isinstance(row, dict)]:
+        raise UsageError(f"{odd[0]}: expected a JSON object.")
     if not part.rows:
         return part
     columns = fields.renamed(_names(part.rows), path).items()
@@ -178,24 +192,8 @@ def _renamed(part: _Part, path: Path, fields: Fields) -> _Part:
     return _Part(rows, part.places, features)
 
 
-def _check_kinds(name: str, values: list[Any], places: list[str]) -> None:
-    kinds = [(_kind(value), place) for value, place in zip(values, places, strict=True) if value is not None]
-    for kind, place in kinds:
-        if kind != kinds[0][0]:
-            first = kinds[0][1].removeprefix(place.rpartition(", ")[0] + ", ")
-            raise UsageError(f"{place}: {name!r} is {kind}, but {kinds[0][0]} on {first}.")
-
-
-def _kind(value: Any) -> str:
-    return {str: "a string", bool: "true or false", list: "a list", dict: "an object"}.get(type(value), "a number")
-
-
-def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, list):
-        for inner in value:
-            yield from _leaves(inner)
-    else:
-        yield value
+def _kinds(value: Any) -> set[type]:
+    return set().union(*map(_kinds, value)) if isinstance(value, list) else {type(value)}
 
 
 def _with_numbers_as_text(value: Any) -> Any:

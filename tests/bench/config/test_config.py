@@ -5,7 +5,7 @@ import pytest
 
 from diffulex import DiffulexWarning, UsageError
 from diffulex.bench.config import load_points
-from diffulex.bench.config.search import CONFIGS, names_in
+from diffulex.bench.config.files import CONFIGS, names_in
 from diffulex.plugins import registry
 
 CLEAN = """\

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from diffulex.bench.config import load_points
-from diffulex.bench.config.search import CONFIGS
+from diffulex.bench.config.files import CONFIGS
 from support import ROOT, checkpoint
 from support.bench import DEMO_DATA, summary
 

@@ -155,7 +155,7 @@ def test_one_float_retypes_no_other_number(bench):
 
 def test_a_row_that_fits_no_table_is_named(bench):
     rows = [row | {"tags": tags} for row, tags in zip(ROWS, (["a"], [["b"]], ["c"]), strict=True)]
-    assert "data.jsonl, line 2: it doesn't fit" in refusal(bench.data("data.jsonl", rows))
+    assert "data.jsonl, line 2: its 'tags' is of another type" in refusal(bench.data("data.jsonl", rows))
 
 
 @pytest.mark.parametrize("orient", ["columns", "index", "split", "table", "records", "list"])
@@ -242,7 +242,7 @@ def test_own_columns_stand_for_the_tasks(bench, form):
     path, _ = save(bench, [{"My problem": row["question"], "gold": row["answer"], "answer": "?"} for row in ROWS], form)
     assert docs(path, dataset_columns={"question": "My problem", "answer": "gold"}) == ROWS
     assert "Did you mean 'gold'?" in refusal(path, dataset_columns={"answer": "gols"})
-    assert "from the task's field to your column" in refusal(path, dataset_columns={"gold": "question"})
+    assert "Unknown column 'question'" in refusal(path, dataset_columns={"gold": "question"})
 
 
 def test_columns_are_mapped_on_the_command_line_and_resume(bench):

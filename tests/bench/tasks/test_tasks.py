@@ -33,8 +33,8 @@ def test_data_means_the_same_however_it_was_saved(bench, content):
     [
         (CLEAN + '\n{"question": "cut', ", line 5: not valid JSON"),
         (CLEAN + '{"answer": "#### 1"}\n', ", line 4: the task needs the field 'question'"),
-        (CLEAN + '{"question": "One?", "answer": 1}\n', ", line 4: 'answer' is a number, but a string on line 1"),
-        ('[\n{"question": "One?", "answer": "1"},\n3]', ", line 3: expected a JSON object"),
+        (CLEAN + '{"question": "One?", "answer": 1}\n', ", line 4: its 'answer' is of another type than in the rows before"),
+        ('[\n{"question": "One?", "answer": "1"},\n3]', ", row 2: expected a JSON object"),
         (CLEAN.replace('"question"', '"problem"'), " lacks a field that the task demo needs"),
         ("\n", " holds no documents"),
     ],
