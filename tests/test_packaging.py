@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import sys
 import venv
-import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -36,29 +36,21 @@ def source(tmp_path):
     return folder
 
 
-def install_and_bench(what, tmp_path):
-    """The new environment borrows this one's libraries as a plain path, which leaves the editable install out."""
+def test_an_install_from_a_git_url_has_every_file_and_runs_anywhere(source, tmp_path):
+    """pip builds a wheel on the way. The environment borrows this one's libraries, but not its editable install."""
     venv.create(tmp_path / "env")
     python = tmp_path / "env" / "bin" / "python"
-    own = run(python, "-c", "import site; print(site.getsitepackages()[0])").strip()
-    (tmp_path / own / "borrowed.pth").write_text("\n".join(path for path in sys.path if path.endswith("-packages")))
-    run(python, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--ignore-installed", what, cwd=tmp_path)
+    own = Path(run(python, "-c", "import site; print(site.getsitepackages()[0])").strip())
+    (own / "borrowed.pth").write_text("\n".join(path for path in sys.path if path.endswith("-packages")))
+    alone = ("--no-deps", "--no-build-isolation", "--ignore-installed", "--no-compile")
+    run(python, "-m", "pip", "install", *alone, f"git+{source.as_uri()}", cwd=tmp_path)
+
+    tracked = [name for name in run("git", "ls-files", cwd=source).split() if "/" in name]
+    assert [name for name in tracked if not (own / "diffulex" / name.removeprefix("diffulex/")).is_file()] == []
+    assert {path.name for path in own.iterdir() if not path.suffix} == {"diffulex", "diffulex_bench"}
+
     run(python.with_name("diffulex"), "bench", "eval.dataset_limit=4", "eval.output_dir=runs", cwd=tmp_path)
     [summary] = (tmp_path / "runs").glob("*/summary.json")
     assert json.loads(summary.read_text())["samples"] == 4
-    return python, own
-
-
-def test_a_wheel(source, tmp_path):
-    tracked = {name for name in run("git", "ls-files", cwd=source).split() if "/" in name}
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, source)
-    [wheel] = tmp_path.glob("*.whl")
-    names = set(zipfile.ZipFile(wheel).namelist())
-    assert {name if name.startswith("diffulex/") else f"diffulex/{name}" for name in tracked} <= names
-    assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"diffulex", "diffulex_bench"}
-    install_and_bench(wheel, tmp_path)
-
-
-def test_a_git_url_also_from_inside_the_checkout(source, tmp_path):
-    python, own = install_and_bench(f"git+{source.as_uri()}", tmp_path)
-    assert run(python, "-c", "import diffulex.samplers as s; print(s.__file__)", cwd=source).startswith(own)
+    inside_the_checkout = run(python, "-c", "import diffulex.samplers as s; print(s.__file__)", cwd=source)
+    assert inside_the_checkout.startswith(str(own))

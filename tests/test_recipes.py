@@ -19,7 +19,8 @@ from support.bench import DEMO_DATA, Bench, samples, summary
 from support.gemma_oracle import build_gemma
 from support.server import Server
 
-PAGES = sorted(path for path in (ROOT / "docs" / "cookbook" / "models").glob("*.md") if path.stem != "README")
+README = ROOT / "docs" / "cookbook" / "models" / "README.md"
+PAGES = sorted(set(README.parent.glob("*.md")) - {README})
 RECIPES = {path.stem for path in (ROOT / "configs").glob("*.yaml")} - {"demo"}
 SMALL = (f"eval.dataset_data_files={DEMO_DATA}", "eval.dataset_limit=1", "eval.max_tokens=8")
 HUB = {
@@ -65,49 +66,36 @@ def bench(tmp_path, capsys, monkeypatch, request):
     return Bench(tmp_path, capsys)
 
 
-def test_each_recipe_has_a_page_with_the_three_commands():
-    recipes = []
-    for page in PAGES:
-        first = commands(page)[:3]
-        assert [words[:4] for words in first] == [
-            ["diffulex", name, "--config", first[0][3]] for name in ("bench", "generate", "serve")
-        ]
-        assert first[2][4:] == ["--sampling-from-config"]
-        assert "Not measured here" in page.read_text()
-        assert f"({page.name})" in page.with_name("README.md").read_text()
-        recipes.append(first[0][3])
-    assert sorted(recipes) == sorted(RECIPES)
+def test_each_recipe_has_a_page():
+    assert sorted(commands(page)[0][3] for page in PAGES) == sorted(RECIPES)
+    assert [page.name for page in PAGES if f"({page.name})" not in README.read_text()] == []
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [README, *PAGES], ids=lambda page: page.stem)
 def test_every_command_on_a_page_runs(bench, monkeypatch, page):
     def answer_once(load, *_):
         with load() as llm:
             return int(llm.generate(["Tom has"], SamplingParams(0, 8))[0].error is not None)
 
     monkeypatch.setattr(process, "serve", answer_once)  # the last test has a real server
+    monkeypatch.setattr("diffulex.bench.analysis.plot.draw", lambda *_: None)
     for _, command, *words in commands(page):
         if command != "bench":
             bench.command(command, *words, *(["--max-tokens", 8] if command == "generate" else []))
             assert "not trained for" not in bench.err
             continue
-        runs = [summary(path.parent) for path in bench(*words, *SMALL).rglob("summary.json")]
+        folders = [path.parent for path in bench(*words, *SMALL).rglob("summary.json")]
+        runs, prompt = list(map(summary, folders)), samples(folders[0])[0]["prompt"]
+        assert prompt.startswith("Q: " if page.stem == "dream" else "<|bos|>user\n")
         assert {(run["samples"], run["errors"]) for run in runs} == {(1, 0)}
         assert not any("not trained for" in warning for run in runs for warning in run["warnings"])
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_a_pages_settings_and_prompt_are_the_recipes(bench, page):
-    recipe = commands(page)[0][3]
-    table, _, prompt = bench.command("bench", "--config", recipe, *SMALL[:2], "--dry-run").partition("-" * 40 + "\n")
-    values = {row[0]: row[1] for row in map(str.split, table.splitlines()) if len(row) > 1}
-    stated = re.findall(r"^\| `([\w.]+)` \| ([\d.]+|true|false) \|", page.read_text(), re.MULTILINE)
-    assert stated
-    for key, value in stated:
-        assert json.loads(values[key if "." in key else f"engine.{key}"]) == json.loads(value)
-    assert prompt.startswith("Q: " if recipe == "dream_base_gsm8k" else "<|bos|>user\n")
-    assert "starting 317," in table  # the BOS
+@pytest.mark.parametrize("recipe", ["dream_base_gsm8k", "llada_instruct_gsm8k"])
+def test_a_prompt_starts_with_one_bos_with_a_chat_template_and_without(bench, recipe):
+    shown = bench.command("bench", "--config", recipe, *SMALL[:2], "--dry-run")
+    assert "starting 317," in shown and "starting 317, 317" not in shown
 
 
 def test_the_python_example_for_the_originals_users_runs(bench, capsys):

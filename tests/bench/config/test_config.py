@@ -5,7 +5,8 @@ import pytest
 
 from diffulex import DiffulexWarning, UsageError
 from diffulex.bench.config import load_points
-from diffulex.bench.config.files import CONFIGS, names_in
+from diffulex.bench.config.baselines import engine_settings
+from diffulex.bench.config.files import CONFIGS, read_config
 from diffulex.plugins import registry
 
 CLEAN = """\
@@ -48,7 +49,6 @@ def test_a_dry_run_gives_each_setting_its_origin_and_loads_no_weights(bench, mon
     assert not (bench.folder / "benchmark_results").exists()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "content",
     [
@@ -66,8 +66,8 @@ def test_a_dry_run_gives_each_setting_its_origin_and_loads_no_weights(bench, mon
 def test_a_file_means_the_same_however_it_was_saved(bench, content):
     def values(data):
         (bench.folder / "config").write_bytes(data)
-        bench("--config", "config", "--dry-run")
-        return {key: value for key, (value, _) in table(bench.out).items()}, bench.out.partition("The first prompt")[2]
+        (point,) = load_points("config")
+        return point.model, engine_settings(point.model, point.engine, point.origins), point.eval
 
     assert values(content) == values(CLEAN.encode())
 
@@ -156,8 +156,6 @@ def test_a_sweep_is_the_product_of_its_axes():
         load_points(None, ["eval.save_results=true,false"], multirun=True)
 
 
-@pytest.mark.slow
 def test_every_strategy_has_its_group():
-    assert set(registry.strategy_names()) <= set(names_in(CONFIGS / "strategy"))
     for name in registry.strategy_names():
-        assert load_points("demo", [f"strategy={name}"])[0].engine["decoding_strategy"] == name
+        assert read_config(CONFIGS / "strategy" / f"{name}.yaml")[0] == {"engine": {"decoding_strategy": name}}

@@ -196,7 +196,11 @@ def test_models_with_different_default_strategies_are_baselines_too(tmp_path):
 def test_an_error_names_the_users_file_and_key(conf, bench, text, message):
     bench.write("conf/experiment/bad.yaml", text)
     said = bench.error("--config-dir", "conf", "+experiment=bad")
-    assert message.replace("bad.yaml", "conf/experiment/bad.yaml") in said and "_diffulex" not in said and "configs/" not in said
+    assert (
+        message.replace("bad.yaml", "conf/experiment/bad.yaml") in said
+        and "_diffulex" not in said
+        and "configs/" not in said
+    )
 
 
 @pytest.mark.slow

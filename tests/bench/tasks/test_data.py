@@ -1,6 +1,7 @@
 """Local data gives the clean file's documents, or a message with the file and the row."""
 
 import csv
+import functools
 import io
 import json
 
@@ -11,12 +12,24 @@ import pytest
 from diffulex import UsageError
 from diffulex.bench.config.settings import EvalOptions
 from diffulex.bench.tasks import load_documents
+from diffulex.bench.tasks.catalog import manager_for
 from diffulex.contract.errors import DiffulexWarning
 from support.bench import CHOICE_TASK, DEMO_DATA, lines, samples, summary
 
 ROWS, TRAIN = lines(DEMO_DATA / "test.jsonl")[:3], lines(DEMO_DATA / "train.jsonl")[:6]
 PLAIN = {"doc_to_text": "Q: {{question}}\nA:", "doc_to_target": "{{answer}}", "generation_kwargs": {"until": ["\n"]}}
 CHOICES = [{"question": "Which?", "choices": ["it's a", "b", "c"], "label": label} for label in (2, 0)]
+built_in_manager = functools.cache(lambda name: manager_for(name, None))
+
+
+@pytest.fixture(autouse=True)
+def one_index_of_built_in_tasks(monkeypatch):
+    """Reading the task files would take half of each test's time."""
+
+    def once(name, include_path, **named):
+        return manager_for(name, include_path, **named) if include_path else built_in_manager(name)
+
+    monkeypatch.setattr("diffulex.bench.tasks.manager_for", once)
 
 
 def load(data, name="demo", **options):
@@ -156,6 +169,8 @@ def test_one_float_retypes_no_other_number(bench):
 def test_a_row_that_fits_no_table_is_named(bench):
     rows = [row | {"tags": tags} for row, tags in zip(ROWS, (["a"], [["b"]], ["c"]), strict=True)]
     assert "data.jsonl, line 2: its 'tags' is of another type" in refusal(bench.data("data.jsonl", rows))
+    rows = [{"question": "One?", "answer": answer} for answer in (1.5, True)]  # Arrow would make that 1.0
+    assert "data.jsonl, line 2: its 'answer' is of another type" in refusal(bench.data("data.jsonl", rows))
 
 
 @pytest.mark.parametrize("orient", ["columns", "index", "split", "table", "records", "list"])
@@ -230,6 +245,12 @@ def test_lists_and_labels_come_back_from_a_sheet(bench):
     assert "may be a choice or a choice's number" in refusal(save(bench, digits, "csv")[0], **task)
     path, place = save(bench, [CHOICES[0], CHOICES[1] | {"label": 3}], "csv")
     assert f"{place}: the answer 3 is neither" in refusal(path, **task)
+
+
+def test_the_fields_of_a_tasks_functions_are_found_below_a_title_in_any_letter_case(bench):
+    text = "My set,\nPROBLEM,Solution\nOne?,So $\\boxed{1}$.\n"
+    (doc,) = docs(bench.write("data.csv", text), "hendrycks_math500")
+    assert (doc["problem"], doc["answer"]) == ("One?", "1")
 
 
 def test_a_field_that_is_named_without_a_template_must_be_there(bench):

@@ -33,7 +33,10 @@ def test_data_means_the_same_however_it_was_saved(bench, content):
     [
         (CLEAN + '\n{"question": "cut', ", line 5: not valid JSON"),
         (CLEAN + '{"answer": "#### 1"}\n', ", line 4: the task needs the field 'question'"),
-        (CLEAN + '{"question": "One?", "answer": 1}\n', ", line 4: its 'answer' is of another type than in the rows before"),
+        (
+            CLEAN + '{"question": "One?", "answer": 1}\n',
+            ", line 4: its 'answer' is of another type than in the rows before",
+        ),
         ('[\n{"question": "One?", "answer": "1"},\n3]', ", row 2: expected a JSON object"),
         (CLEAN.replace('"question"', '"problem"'), " lacks a field that the task demo needs"),
         ("\n", " holds no documents"),
