@@ -24,7 +24,7 @@ class _Loader(yaml.SafeLoader):
     """A date stays text, since OmegaConf holds none."""
 
 
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 def read_config(path: Path) -> tuple[dict[str, Any], dict[str, str]]:

@@ -168,7 +168,8 @@ def blamed(origins: Mapping[str, str]) -> Iterator[None]:
     except OmegaConfBaseException as error:
         key, message = getattr(error, "full_key", None) or "", str(error).strip().splitlines()[0].removesuffix(".")
         origin = origin_of(key, origins)
-        raise UsageError(": ".join(filter(None, [origin != COMMAND_LINE and origin, key, message])) + ".") from None
+        parts = [None if origin == COMMAND_LINE else origin, key, message]
+        raise UsageError(": ".join(filter(None, parts)) + ".") from None
 
 
 def located(error: UsageError, origins: Mapping[str, str]) -> UsageError:

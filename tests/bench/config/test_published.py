@@ -71,7 +71,7 @@ def test_a_faulty_section_is_named(bench, paper, section, message):
 @pytest.mark.parametrize("recipe", [name for name, published in RECIPES.items() if published])
 def test_a_recipes_score_is_on_its_page_and_its_script_can_be_followed(recipe):
     published = RECIPES[recipe]
-    pages = (path.read_text() for path in (ROOT / "docs" / "cookbook" / "models").glob("*.md"))
+    pages = (path.read_text() for path in (ROOT / "docs" / "cookbook" / "models").glob("[a-z]*.md"))
     (page,) = (text for text in pages if f"diffulex bench --config {recipe}\n" in text)
     assert f"{100 * published['accuracy']:g}%" in page
     words = [f"{key}={str(value).lower()}" for key, value in published.get("script", {}).items()]
