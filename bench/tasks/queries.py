@@ -165,10 +165,10 @@ class Translator:
 
     def _frame(self, text: str) -> tuple[list[int], list[int]]:
         """What the tokenizer puts before and after a text, unless a template or the text itself sees to that."""
-        bos = self._tokenizer.bos_token
-        if self._options.apply_chat_template or (bos is not None and text.startswith(bos)):
+        bos, options = self._tokenizer.bos_token, self._options
+        if options.add_bos_token is False or options.apply_chat_template or (bos and text.startswith(bos)):
             return [], []
-        return [] if self._options.add_bos_token is False else self._opening, self._closing
+        return self._opening, self._closing
 
     def _bare(self, text: str) -> list[int]:
         return encode_text(self._tokenizer, text, add_special_tokens=False)

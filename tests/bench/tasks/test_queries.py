@@ -53,7 +53,7 @@ def test_a_choice_has_its_own_tokens(frame, context, choice, prompt, own):
 def test_a_prompt_is_never_closed_and_a_template_frames_itself():
     frame = "<s> $A </s>"
     assert pieces(frame, "generate_until", "a", {})[0] == "<s> ▁a"
-    assert pieces(frame, "generate_until", "a", {}, add_bos_token=False)[0] == "▁a"
+    assert pieces(frame, "loglikelihood", "a", " c", add_bos_token=False) == ["▁a", "▁c", ""]
     assert pieces(frame, "loglikelihood", "", "c") == ["<s>", "▁c", "</s>"]
     assert pieces(frame, "loglikelihood", "a", " c", add_bos_token=True) == ["<s> ▁a", "▁c", "</s>"]
     assert pieces(frame, "loglikelihood", "a", " c", apply_chat_template=True) == ["▁a", "▁c", ""]
