@@ -16,8 +16,8 @@ from torch import Tensor
 from diffulex.config import resolve_config
 from diffulex.console.mishaps import run_command
 from diffulex.contract.engine_options import EngineOptions
-from diffulex.engine.run.runner import Runner
-from diffulex.kernels import Batch, Format
+from diffulex.engine.run.decoder_runner import DecoderRunner
+from diffulex.kernels import Format
 from diffulex.kernels.linear import multiplied
 from diffulex.loading import inspect_model, load_tokenizer
 from diffulex.loading.files import read_text
@@ -33,31 +33,11 @@ CHECKPOINTS = [Format("int8"), Format("int4", 32), Format("fp4", 16)]
 """These stand in for quantised checkpoints: the layers are rounded to the nearest value, with no calibration."""
 
 
-def hidden_states(runner: Runner, texts: list[Tensor]) -> Iterator[Tensor]:
-    """One causal forward for each text."""
-    for ids in texts:
-        positions = torch.arange(len(ids))
-        runner.allocate(1, len(ids))
-        by_position = dict.fromkeys(("positions", "slots", "anchors", "wanted"), positions)
-        starts, table = torch.tensor([0, len(ids)]), torch.tensor([[0]])
-        yield runner.forward(
-            Batch(
-                ids=ids,
-                see=positions + 1,
-                starts=starts,
-                page_table=table,
-                page_size=len(ids),
-                max_keys=len(ids),
-                **by_position,
-            )
-        )
+def predictions(runner: DecoderRunner, texts: list[Tensor]) -> Iterator[Tensor]:
+    return (runner.logits_of(ids).float().log_softmax(1) for ids in texts)
 
 
-def predictions(runner: Runner, texts: list[Tensor]) -> Iterator[Tensor]:
-    return (runner.logits(hidden).float().log_softmax(1) for hidden in hidden_states(runner, texts))
-
-
-def distance(runner: Runner, texts: list[Tensor], exact: list[Tensor]) -> tuple[float, float]:
+def distance(runner: DecoderRunner, texts: list[Tensor], exact: list[Tensor]) -> tuple[float, float]:
     """The mean KL divergence from the exact predictions, in nats, and the share of equal top tokens."""
     divergence = equal = 0.0
     for theirs, ours in zip(exact, predictions(runner, texts), strict=True):
@@ -67,7 +47,7 @@ def distance(runner: Runner, texts: list[Tensor], exact: list[Tensor]) -> tuple[
     return divergence / count, equal / count
 
 
-def rounded(runner: Runner, format: Format) -> Runner:
+def rounded(runner: DecoderRunner, format: Format) -> DecoderRunner:
     for matrix in multiplied(runner.model.layers):
         for expert in range(matrix.experts) if matrix.experts else [None]:
             matrix.write(0, format.decode(format.encode(matrix.read(expert=expert))), expert)
@@ -81,8 +61,8 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--limit", type=int, default=16, help="how many problems to read")
     args = parser.parse_args(arguments)
 
-    def runner(**options: Any) -> Runner:
-        return Runner(resolve_config(args.model, {"dtype": "float32", **options}))
+    def runner(**options: Any) -> DecoderRunner:
+        return DecoderRunner(resolve_config(args.model, {"dtype": "float32", **options}))
 
     tokenizer = load_tokenizer(inspect_model(args.model, EngineOptions()))
     problems = map(json.loads, read_text(args.problems).splitlines()[: args.limit])
@@ -90,7 +70,7 @@ def main(arguments: list[str] | None = None) -> int:
     exact = list(predictions(runner(), texts))
     print(f"{sum(map(len, texts))} tokens\n\n| Format | Mean KL | Equal top tokens |\n|---|---|---|")
 
-    def report(label: str, candidate: Runner) -> None:
+    def report(label: str, candidate: DecoderRunner) -> None:
         divergence, equal = distance(candidate, texts, exact)
         print(f"| {label} | {divergence:.4f} | {equal:.1%} |", flush=True)
 

@@ -15,9 +15,11 @@ from diffulex.config import Config, resolve_config
 from diffulex.contract.errors import UsageError, warn
 from diffulex.contract.outputs import Output, Outputs, Stats
 from diffulex.contract.params import SamplingParams
+from diffulex.delivery import Delivery
 from diffulex.engine.engine import Backend, Engine
-from diffulex.engine.run.changes import Change, Sleep, Unload, Update
-from diffulex.engine.schedule.intake import Intake, Job, check_loaded
+from diffulex.engine.run.keeper import Change, Forget, Sleep, Unload, Update
+from diffulex.engine.schedule.intake import Intake, check_loaded
+from diffulex.engine.schedule.job import Job
 from diffulex.loading import load_tokenizer
 from diffulex.loading.updates import Source, read_adapter, read_weights
 from diffulex.parallel import start_backend
@@ -46,11 +48,8 @@ class Diffulex:
         self._turn = Turns()
         self._ids = itertools.count()
         self._started: Backend | None = None
-        self._open: dict[int, Output] = {}
-        self._watched: set[int] = set()
-        self._awaited: dict[int, list[Output]] = {}  # for a request of `generate`, where that call looks for endings
-        self._unreported: dict[int, Output] = {}  # what `step` has yet to give, whichever thread's step it came from
-        self._adapters: dict[str, set[int]] = {}  # with the open requests of each
+        self._delivery = Delivery()
+        self._adapters: list[str] = []
         self._is_updated = False
         self._source = model if isinstance(model, nn.Module) else os.fspath(model)
         self._load(resolve_config(self._source, options))
@@ -60,7 +59,7 @@ class Diffulex:
         """The module that runs. Under tensor parallelism it is rank 0's share."""
         if not isinstance(backend := self._backend, Engine):
             raise UsageError("The model is in the replicas' processes. Leave out data_parallel_size and ray_address.")
-        return backend.runner.model
+        return backend.runner.lend_model()
 
     def generate(
         self,
@@ -85,8 +84,7 @@ class Diffulex:
             with self._turn:
                 if intake is not self._intake:  # another thread has reconfigured, and the jobs may no longer fit
                     jobs = self._jobs(listed, sampling_params)
-                self._awaited.update(dict.fromkeys((job.id for job in jobs), ended))
-                outputs = [self._add(job) for job in jobs]
+                outputs = [self._add(job, ended) for job in jobs]
             with tqdm(total=len(jobs), unit="req", disable=hidden, mininterval=progress_log_interval) as bar:
                 while len(ended) < len(jobs):
                     with self._turn:
@@ -168,9 +166,7 @@ class Diffulex:
         """
         with self._turn:
             is_prefill = self._step()
-            outputs = list(self._unreported.values())
-            self._unreported.clear()
-        return outputs, is_prefill
+            return self._delivery.collect(), is_prefill
 
     def abort_request(self, req_id: int) -> bool:
         """End a request and free its pages. False if it had ended already. The next `step` gives its output."""
@@ -180,7 +176,7 @@ class Diffulex:
     def is_finished(self) -> bool:
         """Whether no request is queued or running, and `step` has given every answer that wasn't aborted."""
         with self._turn:
-            return not self._open and all(output.finish_reason == "aborted" for output in self._unreported.values())
+            return self._delivery.is_done()
 
     def stats(self) -> Stats:
         """A snapshot of the load and the totals."""
@@ -215,17 +211,17 @@ class Diffulex:
             if name in self._adapters:
                 raise UsageError(f"An adapter named {name!r} is loaded already. Use update_weights, or unload it.")
             self._backend.change(Update(weights, name))
-            self._adapters[name] = set()
+            self._adapters.append(name)
             self._renew_intake()
 
     def unload_adapter(self, name: str) -> None:
         """Free an adapter that no open request uses."""
         with self._turn:
             check_loaded(name, self._adapters)
-            if users := self._adapters[name]:
+            if users := [each for each in self._delivery.open.values() if each.adapter == name]:
                 raise UsageError(f"Cannot unload the adapter {name!r} while {len(users)} of its requests are open.")
             self._backend.change(Unload(name))
-            del self._adapters[name]
+            self._adapters.remove(name)
             self._renew_intake()
 
     def update_weights(self, source: Source, adapter: str | None = None) -> None:
@@ -242,6 +238,15 @@ class Diffulex:
             self._backend.change(Update(weights, adapter))
             self._is_updated = True
 
+    def reset_prefix_cache(self) -> bool:
+        """Forget all K/V, after a change to the model that the engine can't see. Open requests compute theirs again.
+
+        It sees hooks, replaced modules and parameters that PyTorch changes in place. As in vLLM, True means success.
+        """
+        with self._turn:
+            self._backend.change(Forget())
+        return True
+
     def sleep(self) -> None:
         """Lend the device's memory to a trainer: drop the K/V and the graphs, and move a GPU's weights to the host.
 
@@ -257,7 +262,7 @@ class Diffulex:
         """Abort what is open and release the model. It may be called again."""
         with self._turn:
             try:
-                for req_id in list(self._open):
+                for req_id in list(self._delivery.open):
                     self._abort(req_id)
             finally:
                 self._close()
@@ -307,8 +312,8 @@ class Diffulex:
         self._intake = Intake(self.config, self.tokenizer, self._backend.num_pages, self._ids, self._adapters)
 
     def _require_idle(self, action: str) -> None:
-        if self._open:
-            raise UsageError(f"Cannot {action} while {len(self._open)} requests are open.")
+        if self._delivery.open:
+            raise UsageError(f"Cannot {action} while {len(self._delivery.open)} requests are open.")
 
     def _set_asleep(self, asleep: bool) -> None:
         with self._turn:
@@ -319,7 +324,7 @@ class Diffulex:
 
     def _close(self) -> None:
         backend, self._started = self._started, None
-        self._adapters, self._is_updated = {}, False
+        self._adapters, self._is_updated = [], False
         if backend is not None:
             backend.close()
 
@@ -337,39 +342,20 @@ class Diffulex:
                 raise UsageError(f"Prompt {index}: {error}" if len(prompts) > 1 else str(error)) from None
         return jobs
 
-    def _add(self, job: Job) -> Output:
-        self._open[job.id] = output = self._backend.add(job)
-        if (adapter := job.seq.params.adapter) is not None:
-            self._adapters[adapter].add(job.id)
-        if job.watched:
-            self._watched.add(job.id)
-        return output
+    def _add(self, job: Job, ended: list[Output] | None = None) -> Output:
+        return self._delivery.expect(job, self._backend.add(job), ended)
 
     def _step(self) -> bool:
         outputs, is_prefill = self._backend.step()
-        for output in outputs:
-            self._report(output)
+        self._delivery.report(outputs)
         return is_prefill
 
     def _abort(self, req_id: int) -> bool:
-        if req_id not in self._open:
+        if req_id not in self._delivery.open:
             return False
         self._backend.abort(req_id)
-        self._report(self._open[req_id])
+        self._delivery.report([self._delivery.open[req_id].output])
         return True
-
-    def _report(self, output: Output) -> None:
-        req_id = output.req_id
-        if output.is_finished:
-            del self._open[req_id]
-            for requests in (self._watched, *self._adapters.values()):
-                requests.discard(req_id)
-        elif req_id not in self._watched:
-            return
-        if req_id in self._awaited:
-            self._awaited.pop(req_id).append(output)
-        else:
-            self._unreported[req_id] = output
 
 
 def _announce(config: Config, backend: Backend) -> None:

@@ -9,7 +9,6 @@ from typing import Any
 
 from torch import nn
 
-from diffulex.compat import names as original_names
 from diffulex.contract.engine_options import EngineOptions, WeightOptions
 from diffulex.contract.errors import UnfitStrategyError, UsageError, unknown, warn
 from diffulex.contract.options import options_of
@@ -192,14 +191,9 @@ def _check_names(options: Mapping[str, Any], strategy: str | type, engine_names:
 
 def _misplaced(key: str, label: str, declared: list[str], others: list[str]) -> UsageError:
     owners = [name for name in registry.strategy_names() if key in options_of(registry.find_strategy(name))]
-    if not owners and key in original_names.ALL:
-        return UsageError(
-            f"Unknown option {key!r}. It is the original Diffulex's, where some other names mean other things too. "
-            "`diffulex.compat.from_original(model, options)` translates them all.",
-            field=key,
-        )
     if not owners:
-        return unknown("option", key, declared + others)
+        hint = "`diffulex.compat.from_original` translates the original Diffulex's options."
+        return UsageError(f"{unknown('option', key, declared + others)} {hint}", field=key)
     return UsageError(
         f"The option {key!r} does not apply to the strategy {label}, which takes {', '.join(declared) or 'none'}. "
         f"It belongs to {', '.join(owners)}.",

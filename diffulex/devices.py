@@ -1,4 +1,4 @@
-"""Which device to run on, and why a GPU that is there can't be used."""
+"""Which device to run on, what memory the host has, and why a GPU that is there can't be used."""
 
 import os
 import platform
@@ -7,12 +7,14 @@ import subprocess
 import warnings
 from pathlib import Path
 
+import psutil
 import torch
 
 from diffulex.contract.errors import UsageError, warn
 
 _BUILDS = ((580, "cu130"), (525, "cu126"))
 """PyTorch's CUDA builds, newest first, each with the oldest NVIDIA driver that runs it."""
+_CGROUP = Path("/sys/fs/cgroup")
 
 
 def choose_device(asked: str | None, local: bool) -> str:
@@ -43,6 +45,21 @@ def choose_device(asked: str | None, local: bool) -> str:
                 f"device is {asked}, but PyTorch finds {count} CUDA devices. {advice}".strip(), field="device"
             )
     return asked
+
+
+def available_ram() -> int:
+    """Bytes, within the limit of a container or of a cluster's job."""
+    available: int = psutil.virtual_memory().available
+    own = Path("/proc/self/cgroup")
+    for line in own.read_text().splitlines() if own.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if controllers in ("", "memory"):  # version 2 has one tree, and version 1 a tree for each controller
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            for group in (Path(path), *Path(path).parents):
+                file = _CGROUP / controllers / group.relative_to("/") / name
+                if file.exists() and (limit := file.read_text().strip()).isdecimal():
+                    available = min(available, max(0, int(limit) - psutil.Process().memory_info().rss))
+    return available
 
 
 def cpu_name() -> str:

@@ -197,7 +197,7 @@ def test_values_may_be_spelled_as_strings():
     [
         ({"max_num_req": 2}, "Unknown option 'max_num_req'. Did you mean 'max_num_reqs'"),
         ({"buffer_size": 2}, "does not apply to the strategy block.* belongs to d2f, lopa, multi_bd"),
-        ({"use_lora": True}, "Unknown option 'use_lora'. It is the original Diffulex's.*from_original"),
+        ({"use_lora": True}, "Unknown option 'use_lora'. .*from_original.*the original Diffulex's"),
         ({"dtype": "fp8"}, "one of 'float32'"),
         ({"device": "gpu"}, "cpu, cuda, cuda:N or mps"),
         ({"device": "cuda:99"}, "CUDA devices"),

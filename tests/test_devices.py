@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 
-from diffulex import Diffulex, DiffulexWarning, UsageError
+from diffulex import Diffulex, DiffulexWarning, UsageError, devices
 from diffulex.config import resolve_config
 from diffulex.engine.run import weights_fit as fit
 from diffulex.kernels import select_ops
@@ -81,8 +81,8 @@ def test_a_containers_limit_counts(tmp_path, monkeypatch):
     (tmp_path / "memory").mkdir()
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         (tmp_path / name).write_text("1000\n")
-    monkeypatch.setattr(fit, "_CGROUP", tmp_path)
-    assert fit.available_ram() == 0
+    monkeypatch.setattr(devices, "_CGROUP", tmp_path)
+    assert devices.available_ram() == 0
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Which parts may import which, and what loads only when its feature is used."""
 
 import ast
+import graphlib
 import re
 import subprocess
 import sys
@@ -25,13 +26,17 @@ LAYERS = [
     "config",
     "engine",
     "parallel",
+    "delivery",
     "api",
     "trace",
     "server bench check",
     "compat doctor",
     "cli",
 ]
-BENCH_LAYERS = ["store", "config", "tasks", "adapter", "analysis", "runs speed demo load quality"]
+INNER_LAYERS = {
+    "bench": ["store", "config", "tasks", "adapter", "analysis", "runs speed demo load quality"],
+    "engine": ["work", "schedule run", "engine"],
+}
 ONLY = {"strategies": ["contract", "samplers"], "samplers": ["contract", "kernels"]}
 ENTRY_POINTS = {
     "__main__",
@@ -41,13 +46,11 @@ ENTRY_POINTS = {
 }
 """The few lines behind `python -m`, which call the command line."""
 NEED_COMPAT = {
-    ("contract.outputs", "compat.results"),
-    ("config", "compat.names"),
     ("server.app", "compat.server_routes"),
     ("bench.config", "compat.configs"),
     ("bench.runs.execute", "compat.result_files"),
 }
-"""Released members, routes and configs that take the original Diffulex's names."""
+"""Routes, files and configs that take the original Diffulex's names."""
 
 
 def sources():
@@ -58,12 +61,15 @@ def sources():
             yield ".".join(parts).removesuffix("__init__").removesuffix("."), path
 
 
-def imports():
+def imports(for_types=True):
     """Pairs of our own modules, wherever the import stands: also in a function, or only for a type."""
     modules = dict(sources())
     for module, path in modules.items():
         package = module.split(".")[: None if path.stem == "__init__" else -1]
-        for node in ast.walk(ast.parse(path.read_text())):
+        tree = ast.parse(path.read_text())
+        is_for_types = [isinstance(node, ast.If) and "TYPE_CHECKING" in ast.unparse(node.test) for node in tree.body]
+        tree.body = [node for node, is_its in zip(tree.body, is_for_types, strict=True) if for_types or not is_its]
+        for node in ast.walk(tree):
             if isinstance(node, ast.ImportFrom):
                 start = ["diffulex", *package[: len(package) - node.level + 1]] if node.level else []
                 names = [".".join(filter(None, [*start, node.module, alias.name])) for alias in node.names]
@@ -77,8 +83,8 @@ def imports():
 
 def points_down(module, target, layers):
     own, other = module.partition(".")[0], target.partition(".")[0]
-    if own == other == "bench" and "." in module and "." in target:
-        return points_down(module.removeprefix("bench."), target.removeprefix("bench."), BENCH_LAYERS)
+    if own == other in INNER_LAYERS and "." in module and "." in target:
+        return points_down(module.partition(".")[2], target.partition(".")[2], INNER_LAYERS[own])
     if own == other:
         return True
     height = {name: index for index, layer in enumerate(layers) for name in layer.split()}
@@ -92,6 +98,14 @@ def test_imports_point_down():
     }
     assert len(pairs) > 300
     assert {pair for pair in pairs if not points_down(*pair, LAYERS)} == NEED_COMPAT
+
+
+@pytest.mark.slow
+def test_imports_make_no_circle_but_for_types():
+    order = graphlib.TopologicalSorter()
+    for module, target in imports(for_types=False):
+        order.add(module, target)
+    assert len(list(order.static_order())) > 200  # it raises on a circle, and names it
 
 
 @pytest.mark.parametrize(

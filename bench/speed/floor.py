@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from diffulex.engine.run.graphs import cuda_recorder
+from diffulex.engine.run.recorder import cuda_recorder
 from diffulex.kernels import Format, Linear, Matrix, Ops, select_ops
 from diffulex.kernels.cpu import COps
 from diffulex.kernels.cpu.panels import Panels, use_huge_pages

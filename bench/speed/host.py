@@ -5,13 +5,14 @@ import time
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from diffulex.config import resolve_config
 from diffulex.engine.engine import Engine
-from diffulex.engine.run.runner import Runner
+from diffulex.engine.run.decoder_runner import DecoderRunner
+from diffulex.engine.run.head import Head
+from diffulex.engine.run.ticket import Ticket
 from diffulex.engine.schedule.intake import Intake
-from diffulex.kernels.batch import Batch
+from diffulex.engine.work import Work as LaunchedWork
 from diffulex.loading import load_tokenizer
 
 from .works import Work
@@ -19,14 +20,12 @@ from .works import Work
 HOST_WORKS = [Work(requests=requests, prompt=prompt, tokens=128) for requests in (1, 128) for prompt in (128, 4096)]
 
 
-class _StubRunner(Runner):
+class _StubRunner(DecoderRunner):
     """Its logits are a few columns wide, since reducing them over a vocabulary is the device's work."""
 
-    def forward(self, batch: Batch) -> Tensor:
-        return torch.rand(len(batch.wanted), 4)
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return hidden
+    def launch(self, work: LaunchedWork) -> Ticket:
+        head = Head(self.ops, self.config.model, lambda logits, _: logits)
+        return Ticket(head.run(torch.rand(len(work.table), 4), work))
 
 
 def seconds_per_step(folder: Path, work: Work, seed: int) -> float:

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from diffulex.check.witness import CheckFailed
 from diffulex.config import resolve_config
 from diffulex.contract.errors import UsageError
-from diffulex.engine.run.runner import Runner
-from diffulex.kernels.batch import Batch
+from diffulex.engine.run.decoder_runner import DecoderRunner
 from diffulex.models.torch_module import Module, ModuleArchitecture
 
 _LENGTH = 64
@@ -32,7 +31,7 @@ def check_family(model: str | os.PathLike[str], reference: nn.Module, **options:
         raise CheckFailed(f"The reference has {theirs.vocab_size} ids, and the family {architecture.vocab_size}.")
     length = min(_LENGTH, architecture.max_positions)
     ids = torch.randint(config.model.num_tokens, (length,), generator=torch.Generator().manual_seed(0))
-    runner = Runner(config)
+    runner = DecoderRunner(config)
     ours: Any = runner.model
     try:
         layers = list(reference.get_submodule(architecture.names.layers).children())
@@ -45,9 +44,8 @@ def check_family(model: str | os.PathLike[str], reference: nn.Module, **options:
 
     with _streams(layers, lambda output: output[0] if isinstance(output, tuple) else output) as expected:
         expected.append(theirs.logits(ids[None].to(theirs.device)))
-    runner.allocate(1, length)
     with _streams(ours.layers, lambda pair: pair[0] if pair[1] is None else pair[0] + pair[1]) as got:
-        got.append(runner.logits(runner.forward(_one_text(ids, theirs.is_causal))))
+        got.append(runner.logits_of(ids, theirs.is_causal))
 
     names = ["the embedding", *(f"layer {index}" for index in range(len(layers))), "the final norm and the head"]
     tolerance, passed = max(1e-3, 8 * torch.finfo(theirs.dtype).eps), []
@@ -79,19 +77,3 @@ def _streams(layers: Sequence[nn.Module], stream_of: Any) -> Iterator[list[Tenso
         for layer in layers:
             hooks.enter_context(layer.register_forward_hook(lambda _, __, out: found.append(stream_of(out).clone())))
         yield found
-
-
-def _one_text(ids: Tensor, causal: bool) -> Batch:
-    places = torch.arange(len(ids))
-    return Batch(
-        ids=ids,
-        positions=places,
-        slots=places,
-        see=places + 1 if causal else torch.full_like(places, len(ids)),
-        anchors=places,
-        starts=torch.tensor([0, len(ids)]),
-        page_table=torch.tensor([[0]]),
-        wanted=places,
-        page_size=len(ids),
-        max_keys=len(ids),
-    )

@@ -16,7 +16,7 @@ from diffulex.config import Config, resolve_config
 from diffulex.contract.errors import DiffulexWarning
 from diffulex.contract.params import SamplingParams
 from diffulex.engine.engine import Engine
-from diffulex.engine.run.runner import Runner
+from diffulex.engine.run.decoder_runner import DecoderRunner
 from diffulex.engine.schedule.intake import Intake
 from diffulex.engine.schedule.request import Request
 from diffulex.loading import load_tokenizer
@@ -65,15 +65,15 @@ class _Trials:
     def __init__(self, model: str, config: Config) -> None:
         self._model, self._config = model, config
         self._tokenizer = load_tokenizer(config.model)
-        self._runner = Runner(config)
+        self._runner = DecoderRunner(config)
         self._block = vars(config.strategy()).get("block_size", tiny.BLOCK)
 
     def run_all(self) -> Iterator[str]:
         cases = self._cases()
         alone = [self._run_alone(case) for case in cases]
         yield f"{self._model}: alone"
-        decodings = [request.decoding for request in alone]
-        longest = max(each.strategy.extent(each.seq) + each.strategy.branch_rows(each.seq) for each in decodings)
+        courses = [request.course for request in alone]
+        longest = max(each.strategy.extent(each.seq) + each.strategy.branch_rows(each.seq) for each in courses)
         trials: dict[str, tuple[list[Case], dict[str, Any]]] = {
             "in one batch": (cases[::-1], {"enable_prefix_caching": False}),
             "with split spans": (cases, {"enable_prefix_caching": False, "page_size": 3, "max_num_batched_tokens": 7}),
@@ -121,7 +121,7 @@ class _Trials:
         for case in cases:
             job = intake(case.prompt, case.params)
             job.strategy = Witness(
-                inner=job.strategy, expected=case.undisturbed.decoding.state.steps if case.undisturbed else None
+                inner=job.strategy, expected=case.undisturbed.course.state.steps if case.undisturbed else None
             )
             engine.add(job)
         requests = list(engine.requests.values())
@@ -147,13 +147,13 @@ class _Trials:
         case.undisturbed = request = self._run("alone", [case], enable_prefix_caching=False)[0]
         if case.params.ignore_eos and len(request.output.token_ids) != case.params.max_tokens:
             self._fail("alone", case, request, f"It stopped after {len(request.output.token_ids)} tokens.")
-        overhang = request.decoding.strategy.extent(request.decoding.seq) - request.decoding.seq.limit
-        if overhang > request.decoding.state.widest_growth:
+        overhang = request.course.strategy.extent(request.course.seq) - request.course.seq.limit
+        if overhang > request.course.state.widest_growth:
             self._fail("alone", case, request, f"Its extent lies {overhang} past the limit, which is over a block.")
         return request
 
     def _fail(self, trial: str, case: Case, request: Request, what: str) -> None:
-        where = "At the start" if request.decoding.state is None else f"At step {request.decoding.state.current}"
+        where = "At the start" if request.course.state is None else f"At step {request.course.state.current}"
         after = f", after {request.output.preemptions} preemptions" if request.output.preemptions else ""
         raise CheckFailed(f"{where}{after} ({self._model}, {trial}; {case}): {what}")
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from diffulex.bench import store
 from diffulex.bench.store import FORMAT, Record
-from diffulex.compat.results import mean_ratio, ratio
+from diffulex.contract.original import mean_ratio, ratio
 
 # Decoding ends with the answer, so the full text is the truncated one.
 _RESPONSE_FILES = ("0x0_full_responses.json", "0x1_truncated_responses.json", "0x2_extracted_responses.json")

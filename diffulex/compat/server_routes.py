@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 
 from starlette.responses import Response
 
-from diffulex.compat.results import completion_reason
+from diffulex.contract.original import completion_reason
 from diffulex.server import denoising, openai
 from diffulex.server.body import Body
 from diffulex.server.call import Call, Snapshot

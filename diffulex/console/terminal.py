@@ -1,4 +1,4 @@
-"""Text from a user, a file or a model, made safe to print."""
+"""Text from a user, a file or a model, made safe to print, and sizes made easy to read."""
 
 import os
 import re
@@ -22,3 +22,8 @@ def shell_word(text: str) -> str:
     return (
         "$'" + "".join(chr(b) if 32 <= b < 127 and b not in b"\\'" else f"\\x{b:02x}" for b in os.fsencode(text)) + "'"
     )
+
+
+def gib(size: float) -> str:
+    power, unit = (30, "GiB") if size >= 2**30 else (20, "MiB") if size >= 2**17 else (10, "KiB")
+    return f"{size / 2**power:.1f} {unit}"

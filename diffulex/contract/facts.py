@@ -19,7 +19,7 @@ class ModelFacts:
     family: str
     """The family's name, as the option `model_name` takes it."""
     alignment: Literal["shift", "no_shift"]
-    """Names the sampler: position p is predicted by row p - 1, or by row p."""
+    """Position p is predicted by row p - 1, or by row p."""
     self_conditioned: bool
     """Soft inputs are a self-conditioning signal on top of a row's token, and there is no mask."""
     hidden_size: int

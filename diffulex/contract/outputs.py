@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
-from diffulex.compat import results as original
+from diffulex.contract import original
 from diffulex.contract.sequence import Sample, Write
 
 if TYPE_CHECKING:
@@ -126,7 +126,7 @@ class Output:
         return None if self.samples is None else [getattr(sample, name) for sample in self.samples]
 
 
-class Outputs(list[Output]):
+class Outputs(original.OriginalOutputs):
     """The answers of one `generate` call, in prompt order. With `n`, a prompt's answers follow each other."""
 
     def __init__(self, outputs: Iterable[Output], seconds: float, decode: Callable[[list[int]], str]) -> None:
@@ -144,23 +144,6 @@ class Outputs(list[Output]):
     def tokens_per_second(self) -> float:
         """Visible tokens over wall time."""
         return sum(len(output.token_ids) for output in self) / self.seconds
-
-    # The rest are the members of the original Diffulex's `GenerationOutputs`.
-    total_time = decode_time = property(original.total_time)
-    total_generated_tokens = decode_tokens = property(original.total_generated_tokens)
-    throughput = decode_throughput = property(original.throughput)
-    e2e_throughput, e2e_total_time = property(original.e2e_throughput), property(original.e2e_total_time)
-    avg_e2e_tps, avg_decode_tps = property(original.avg_e2e_tps), property(original.avg_decode_tps)
-    trajectories = property(lambda self: original.trajectories(self, self._decode))
-
-    def to_benchmark_format(self) -> list[dict[str, Any]]:
-        return original.benchmark_format(self, self._decode)
-
-    def request_metrics(self, index: int) -> dict[str, float]:
-        return original.request_metrics(self[index])
-
-    def log_summary(self) -> None:
-        original.log_summary(self)
 
 
 @dataclass

@@ -182,10 +182,17 @@ class Sequence:
 
     def accept(self, prediction: Prediction, positions: Iterable[int], *, forced: bool = False) -> int:
         """Write the predicted token at each position, and count those that changed."""
-        changed = 0
+        changed, tokens, is_masked, size, mask = 0, self.tokens, self._is_masked, self.model.vocab_size, self.mask_id
+        plain = range(self.settled, len(tokens)) if self.samples is self.trace is None else ()
         for position in positions:
-            drawn = prediction.drawn.get(position)
-            changed += self.write(position, prediction.token[position], forced=forced, drawn=drawn)
+            token = prediction.token[position]
+            # Most writes fill a mask and record nothing, and every step of every request has some.
+            if position in plain and is_masked[position] and type(token) is int and 0 <= token < size and token != mask:
+                tokens[position], is_masked[position] = token, 0
+                self.num_filled += 1
+                changed += 1
+            else:
+                changed += self.write(position, token, forced=forced, drawn=prediction.drawn.get(position))
         return changed
 
     def erase(self, position: int) -> bool:

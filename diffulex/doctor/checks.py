@@ -22,12 +22,12 @@ from diffulex.bench.speed.shapes import SHAPES, Shape, write_checkpoint
 from diffulex.bench.speed.works import Work
 from diffulex.check.trials import run_trials
 from diffulex.console.logs import borrowed_logger
+from diffulex.console.terminal import gib
 from diffulex.contract.params import SamplingParams
 from diffulex.engine.engine import Engine
-from diffulex.engine.run.runner import Runner
-from diffulex.engine.run.weights_fit import gib
+from diffulex.engine.run.decoder_runner import DecoderRunner
 from diffulex.kernels import AttentionShape, Format, select_ops
-from diffulex.kernels.selfcheck import Comparison, random_batch
+from diffulex.kernels.selfcheck import Comparison
 
 Check = Callable[[str], str | None]
 
@@ -157,9 +157,7 @@ def _logits(**options: Any) -> Tensor:
     """The bundled model's, on the text of a problem."""
     with _started("demo", enforce_eager=True, **_SMALL, **options) as llm:
         ids = llm.tokenizer.encode(_problems(1)[0][0][0]["content"])
-        batch, _ = random_batch([(0, len(ids))], llm.config.options.page_size, torch.Generator().manual_seed(0))
-        batch.ids, batch.see, batch.max_keys = torch.tensor(ids), batch.positions + 1, len(ids)
-        return _runner(llm).logits(_runner(llm).forward(batch)).float().cpu()
+        return _runner(llm).logits_of(torch.tensor(ids)).float().cpu()
 
 
 def _answers(device: str) -> str:
@@ -198,9 +196,9 @@ def _started(model: str | Path, **options: Any) -> Iterator[Diffulex]:
             yield llm
 
 
-def _runner(llm: Diffulex) -> Runner:
+def _runner(llm: Diffulex) -> DecoderRunner:
     engine = llm._backend
-    assert isinstance(engine, Engine)
+    assert isinstance(engine, Engine) and isinstance(engine.runner, DecoderRunner)
     return engine.runner
 
 

@@ -5,26 +5,18 @@ import functools
 import time
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 
 from diffulex.config import Config
 from diffulex.contract.errors import UsageError
 from diffulex.contract.outputs import Output, Stats
-from diffulex.engine.run.changes import Change, Commit, Keeper, Sleep, Update
-from diffulex.engine.run.module_runner import ModuleRunner
-from diffulex.engine.run.pool_size import allocate_pool
-from diffulex.engine.run.predicting import predict
+from diffulex.engine.run.keeper import Change, Commit, Forget, Keeper, Sleep, Update
 from diffulex.engine.run.runner import Runner
-from diffulex.engine.run.weights_fit import describe_weights, gib
-from diffulex.engine.schedule.flatten import flatten, slots_of
-from diffulex.engine.schedule.intake import Job
-from diffulex.engine.schedule.request import Piece, Request
+from diffulex.engine.schedule.job import Job
+from diffulex.engine.schedule.manifest import Manifest
+from diffulex.engine.schedule.request import Request
 from diffulex.engine.schedule.scheduler import Scheduler
-from diffulex.kernels.batch import Batch
-from diffulex.kernels.pool import page_bytes
-from diffulex.kernels.sampling import Sampler
-from diffulex.plugins import registry
+from diffulex.samplers.alignment import SAMPLERS
 
 
 class Backend(Protocol):
@@ -63,8 +55,8 @@ class Engine:
 
     def reconfigure(self, config: Config, tokenizer: Any) -> None:
         self.config = config
-        self.sampler: Sampler = registry.find_sampler(config.model.alignment)(config.model)
-        self.runner.configure(config)
+        self.sampler = SAMPLERS[config.model.alignment](config.model.num_tokens)
+        self.runner.on_ranks("configure", config)
         self._totals = Stats()
         self._set_asleep(False)
         self.requests: dict[int, Request] = {}
@@ -82,19 +74,21 @@ class Engine:
     @torch.inference_mode()
     def step(self) -> tuple[list[Output], bool]:
         began = time.perf_counter()
-        pieces = self.scheduler.schedule()
-        is_prefill = any(piece.request.output.nfe == 0 for piece in pieces)
-        # Requests that ask for activations get a model call of their own, so the others keep their graph and kernels.
-        for is_probed in (False, True):
-            if group := [piece for piece in pieces if (piece.request.collector is not None) == is_probed]:
-                self._run(group, is_probed)
-        for piece in pieces:
-            self._apply(piece)
+        self._heed_model()
+        steps = self.scheduler.schedule()
+        outputs = [request.output for request in steps]
+        is_prefill = 0 in [output.nfe for output in outputs]
+        if steps:
+            manifest = Manifest(steps, self.sampler)
+            work = manifest.work(self.config.options.page_size, self.num_pages, self.scheduler.copies)
+            work.is_eager = self.runner.is_altered
+            manifest.deliver(self.runner.launch(work).wait())
+            self.scheduler.advance()
+            self._totals.steps += 1
         seconds = time.perf_counter() - began
-        for piece in pieces:
-            piece.request.output.seconds += seconds
-        touched = dict.fromkeys([piece.request for piece in pieces] + self._collect_ended())
-        return [request.output for request in touched], is_prefill
+        for output in outputs:
+            output.seconds += seconds
+        return outputs + [request.output for request in self._collect_ended() if request not in steps], is_prefill
 
     def abort(self, req_id: int) -> bool:
         request = self.requests.get(req_id)
@@ -107,7 +101,7 @@ class Engine:
         return True
 
     def stats(self) -> Stats:
-        pool, outputs = self.scheduler.pool, [request.output for request in self.requests.values()]
+        pool = self.scheduler.pool
         stats = dataclasses.replace(
             self._totals,
             running=len(self.scheduler.running),
@@ -115,8 +109,8 @@ class Engine:
             pages_in_use=pool.num_pages - pool.available,
             pages_idle=pool.idle,
         )
-        for output in outputs:
-            stats.count(output)
+        for request in self.requests.values():
+            stats.count(request.output)
         return stats
 
     def change(self, change: Change) -> None:
@@ -126,12 +120,13 @@ class Engine:
         """Check the change, and give the function that makes it."""
         if isinstance(change, Sleep):
             return functools.partial(self._set_asleep, True) if change.asleep else self._wake
-        write, is_new = (
-            self._keeper.prepare(change),
-            isinstance(change, Update) and not self._keeper.holds(change.adapter),
-        )
+        if isinstance(change, Forget):
+            return self.scheduler.outdate
+        write = self._keeper.prepare(change)
+        is_new = isinstance(change, Update) and not self._keeper.holds(change.adapter)
 
         def commit() -> None:
+            self._heed_model()
             if not is_new:
                 self.scheduler.pool.forget_all()  # first, since the writing may be interrupted
             write()
@@ -140,6 +135,13 @@ class Engine:
 
     def close(self) -> None:
         self.runner.close()
+
+    def _heed_model(self) -> None:
+        """Nothing that was computed under other weights, hooks or modules is used again."""
+        if self.runner.has_changed():
+            self.scheduler.outdate()
+        # A hook may act on something that can't be seen from here, such as a strength that is being swept.
+        self.scheduler.shares = self.config.options.enable_prefix_caching and not self.runner.is_altered
 
     def _wake(self) -> None:
         try:
@@ -150,62 +152,10 @@ class Engine:
 
     def _set_asleep(self, asleep: bool) -> None:
         """Waking sizes a new pool, from the memory that is free by then."""
-        options = self.config.options
-        self.runner.set_asleep(asleep)
-        with torch.inference_mode():
-            if asleep:
-                self.num_pages = 0
-            elif isinstance(self.runner, ModuleRunner):
-                self.num_pages = self.runner.allocate_pool(options.num_pages)
-            else:
-                self.num_pages = allocate_pool(self.runner, self.sampler, options)
-        self._totals.num_pages, self.description = self.num_pages, self._describe()
-        self.scheduler = Scheduler(options, self.num_pages)
-
-    def _describe(self) -> str:
-        runner, options = self.runner, self.config.options
-        if isinstance(runner, ModuleRunner):
-            return f"{runner.device} in {options.dtype} {runner.describe()}"
-        pool = self.num_pages * page_bytes(
-            runner.model.attention_shapes, options.page_size, runner.dtype, options.kv_cache_dtype
-        )
-        card = f" ({torch.cuda.get_device_name(runner.device)})" if runner.device.type == "cuda" else ""
-        kv = "K/V" if options.kv_cache_dtype == "auto" else f"{options.kv_cache_dtype} K/V"
-        ranks = f" on each of {options.tensor_parallel_size} ranks" if options.tensor_parallel_size > 1 else ""
-        return (
-            f"{runner.device}{card} in {options.dtype} with the {runner.ops.name} kernels, using "
-            f"{describe_weights(runner.model)} and up to {gib(pool)} for {kv}{ranks}"
-        )
-
-    def _run(self, pieces: list[Piece], is_probed: bool) -> None:
-        steps = {step: piece.request for piece in pieces for step in (piece.step, *piece.guesses)}
-        spans = {span: request.pages for step, request in steps.items() for span in step.spans}
-        batch = flatten(spans, self.config.options.page_size, self.num_pages, self.runner)
-        hidden = self._probe(batch, pieces) if is_probed else self.runner.forward(batch)
-        self._totals.steps += 1
-        predict(self.sampler, self.runner, hidden, list(steps))
-
-    def _probe(self, batch: Batch, pieces: list[Piece]) -> torch.Tensor:
-        asks, index, starts = [], 0, batch.starts.tolist()
-        for request, step, _, _ in pieces:
-            assert request.collector is not None
-            asks.append(request.collector.ask(step.spans[0], index, starts[index]))
-            index += len(step.spans)
-        hidden, seen = self.runner.probe(batch, asks)
-        for piece, own in zip(pieces, seen, strict=True):
-            piece.step.seen = own
-        return hidden
-
-    def _apply(self, piece: Piece) -> None:
-        request = piece.request
-        if kept := request.advance(piece):
-            # Later spans overwrite earlier ones.
-            source = {row: slot for span in kept for row, slot in zip(span.stored, span.slots.tolist(), strict=True)}
-            own = slots_of(np.array(request.pages, np.int64), self.config.options.page_size)
-            self.runner.copy_slots(torch.tensor([list(source.values()), own[list(source)].tolist()], dtype=torch.int64))
-        self.scheduler.conclude(request)
-        if request.output.is_finished:
-            self.scheduler.retire(request)
+        self.runner.on_ranks("set_asleep", asleep)
+        self._totals.num_pages = self.num_pages = 0 if asleep else self.runner.open_pool()
+        self.description = self.runner.describe()
+        self.scheduler = Scheduler(self.config.options, self.num_pages)
 
     def _collect_ended(self) -> list[Request]:
         ended = list(self.scheduler.ended)
@@ -222,4 +172,5 @@ class Engine:
         # An id out of range would be a device-side assertion, which ends every request.
         if not all(0 <= token < self.config.model.vocab_size for token in ids):
             raise ValueError("It asked for the embedding of an id outside the vocabulary.")
-        return self.runner.embed(torch.tensor(ids, dtype=torch.int64))
+        vectors: torch.Tensor = self.runner.on_ranks("embed", torch.tensor(ids, dtype=torch.int64))
+        return vectors

@@ -60,6 +60,17 @@ class Batch:
         starts, table = none.new_zeros(requests + 1), none.new_zeros(requests, 0)
         return cls(**per_row, starts=starts, page_table=table, page_size=page_size, max_keys=0)
 
+    @classmethod
+    def of_text(cls, ids: Tensor, causal: bool = True) -> "Batch":
+        """One request from position 0, with every row wanted, for a pool whose first page holds it all."""
+        count = len(ids)
+        places = torch.arange(count)
+        same: dict[str, Any] = dict.fromkeys(("positions", "slots", "anchors", "wanted"), places)
+        see, starts = places + 1 if causal else torch.full_like(places, count), torch.tensor([0, count])
+        return cls(
+            ids=ids, see=see, starts=starts, page_table=starts[None, :1], page_size=count, max_keys=count, **same
+        )
+
     def padded(self, rows: int, requests: int, width: int, scratch_slot: int) -> "Batch":
         """With `rows` rows, as many wanted rows, bounds for `requests` requests, and tables `width` pages wide.
 

@@ -11,6 +11,7 @@ from diffulex.kernels import DenseLayer, Ops
 from diffulex.models.adapters import LoRALinear
 from diffulex.models.layers import Layer
 from diffulex.models.parts import MLP, AddNorm, SelfAttention
+from diffulex.models.watch import is_hooked_everywhere
 
 
 class Fusion:
@@ -29,8 +30,7 @@ class Fusion:
 
     def of(self, layers: nn.ModuleList) -> list[Any]:
         """For `Attention.layers`."""
-        hooked_everywhere = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
-        if not self._ops.fuses or hooked_everywhere:
+        if not self._ops.fuses or is_hooked_everywhere():
             return []
         if self._seen != self._state(layers):
             self._watch(layers.modules())

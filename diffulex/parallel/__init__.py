@@ -34,22 +34,20 @@ def start_backend(config: "Config", tokenizer: Any) -> "Backend":
 def start_engine(config: "Config", tokenizer: Any) -> "Engine":
     """One copy of the model, on `tensor_parallel_size` devices."""
     from diffulex.engine.engine import Engine
-    from diffulex.engine.run.module_runner import ModuleRunner
-    from diffulex.engine.run.runner import Runner
+    from diffulex.engine.run.start import start_runner
     from diffulex.engine.run.weights_fit import check_weights_fit
 
     if config.options.tensor_parallel_size == 1:
-        check_weights_fit(config)
-        return Engine(config, tokenizer, (Runner if config.model.offers is None else ModuleRunner)(config))
+        return Engine(config, tokenizer, start_runner(config))
 
     from diffulex.parallel.devices import check_devices
-    from diffulex.parallel.tensor.leader import LeadingRunner, TensorParallelEngine
+    from diffulex.parallel.tensor.leader import LeadingRunner
 
     check_devices(config)
     check_weights_fit(config)
     runner = LeadingRunner(config)
     try:
-        return TensorParallelEngine(config, tokenizer, runner)
+        return Engine(config, tokenizer, runner)
     except BaseException:
         runner.close()
         raise

@@ -1,4 +1,4 @@
-"""Finds strategies, samplers and other packages' families. Built-in strategies come the same way as a third party's."""
+"""Finds strategies and other packages' families. Built-in strategies come the same way as a third party's."""
 
 import functools
 from importlib import metadata
@@ -27,10 +27,6 @@ def strategy_names() -> list[str]:
 
 def is_built_in(name: str | type) -> bool:
     return find_strategy(name).__module__.startswith("diffulex.strategies.")
-
-
-def find_sampler(name: str) -> Any:
-    return _entry_points("samplers")[name].load()
 
 
 def find_strategy(name: str | type) -> type[Strategy[Any]]:

@@ -55,8 +55,10 @@ class Stopper:
     def feed(self, tokens: list[int]) -> FinishReason | None:
         """Take newly settled tokens. The outcome does not depend on how they were grouped into calls."""
         reason: FinishReason | None = None
-        visible = []
-        for token in tokens:
+        is_uneventful = self._max_run is None and len(tokens) < self._room and self._stop_ids.isdisjoint(tokens)
+        visible = tokens if is_uneventful else []
+        self._room -= len(visible)
+        for token in () if is_uneventful else tokens:
             if token in self._stop_ids:
                 reason = "eos"
                 break

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from diffulex import Diffulex, SamplingParams, UsageError
-from diffulex.engine.run.runner import Runner
 from support import MASK, answer, engine_of, load, preempt
 from support.gemma_oracle import build_gemma
 from support.pairs import VARIANTS, params
@@ -67,15 +66,23 @@ def test_a_warm_cache_a_batch_split_spans_speculation_and_preemption_change_noth
     assert_same_activations(ours, alone)
 
 
-def test_the_others_run_as_they_would_have(monkeypatch):
-    llm, batches, forward = load("sdar", enable_prefix_caching=False), [], Runner.forward
-    monkeypatch.setattr(
-        Runner, "forward", lambda self, batch: batches.append(batch.ids.tolist()) or forward(self, batch)
-    )
+def test_the_others_share_its_launch_and_keep_their_answers():
+    llm = load("sdar", enable_prefix_caching=False)
     [alone] = llm.generate([PROMPT], params("block"))
-    before, batches[:] = batches[:], []
-    _, beside = llm.generate([[5, 6], PROMPT], [params("block", **EVERYTHING), params("block")])
-    assert batches == before and answer(beside) == answer(alone) and beside.activations is None
+    watched, beside = llm.generate([[5, 6], PROMPT], [params("block", **EVERYTHING), params("block")])
+    assert answer(beside) == answer(alone) and beside.activations is None
+    assert llm.stats().steps == alone.nfe + max(watched.nfe, beside.nfe)
+
+
+@pytest.mark.parametrize("strategy", ["self_speculation", "seeded_block", "autoregressive"])
+def test_a_rebuild_adds_no_rows_however_late_the_strategy_calls_them_final(strategy):
+    its = SamplingParams(0, 24, ignore_eos=True, output_hidden_states=[-1], decoding_strategy=strategy)
+    prompts, options = [list(range(index, index + 9)) for index in range(6)], {"block_size": 4}
+    its = dataclasses.replace(its, decoding_options={} if strategy == "autoregressive" else options)
+    roomy, tight = (load("nemotron-diffusion", page_size=4, num_pages=n).generate(prompts, its) for n in (256, 14))
+    assert sum(output.preemptions for output in tight)
+    for ours, theirs in zip(tight, roomy, strict=True):
+        assert_same_activations(ours, theirs)
 
 
 def test_graphs_are_passed_by(shared):

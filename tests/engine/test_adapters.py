@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from diffulex import SamplingParams, UsageError
-from diffulex.engine.run import runner
+from diffulex.engine.run import decoder_runner as runner
 from support import adapter, checkpoint, drain, engine_of, load
 from support.graphs import rerun
 from support.models import ADAPTERS, CHECKPOINTS, adapt, copy_of, edit_json, edit_tensors, skeleton

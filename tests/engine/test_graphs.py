@@ -1,16 +1,20 @@
 """Padding and buffer reuse, with stand-ins for CUDA's recorder."""
 
+import dataclasses
 import itertools
 from collections import defaultdict
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
 from diffulex import Diffulex, SamplingParams, UsageError
-from diffulex.engine.run import graphs as graphs_module
+from diffulex.engine.run import recorder
 from diffulex.engine.run import runner as runner_module
 from diffulex.engine.run.graphs import Graphs
+from diffulex.engine.work import Soft, Work
+from diffulex.kernels.sampling import RESULTS, SETTINGS, Settings
 from diffulex.kernels.selfcheck import KernelError, random_batch
 from support import DECODE_FILES, adapter, answer, decode_file, load, load_for, run_golden
 from support.gemma_oracle import build_gemma
@@ -20,14 +24,8 @@ from support.graphs import rerun, tape
 @pytest.fixture
 def replayed(monkeypatch):
     """For each forward since, whether a graph ran it."""
-    replayed, run = [], Graphs.run
-
-    def noting(self, batch):
-        hidden = run(self, batch)
-        replayed.append(hidden is not None)
-        return hidden
-
-    monkeypatch.setattr(Graphs, "run", noting)
+    replayed, hold = [], Graphs.hold
+    monkeypatch.setattr(Graphs, "hold", lambda *args: replayed.append(hold(*args)) or replayed[-1])
     return replayed
 
 
@@ -115,49 +113,62 @@ def some_batch(*spans):
     return batch
 
 
-def test_a_replay_leaves_nothing_for_the_next_and_spoils_no_earlier_output(runners, replayed):
+def launched(runner, batch, **more):
+    table = np.array([Settings(entropy=True)] * len(batch.wanted), SETTINGS)
+    return runner.launch(Work(dataclasses.replace(batch), table, **more))
+
+
+def rows_of(ticket):
+    return ticket.wait().rows[:, [RESULTS.index(name) for name in ("token", "confidence", "entropy")]]
+
+
+def test_a_replay_leaves_nothing_for_the_next_and_spoils_no_earlier_ticket(runners, replayed):
     soft, plain, no_rows = some_batch((0, 9), (2, 9)), some_batch((0, 11)), some_batch((0, 12))
-    soft.soft, soft.is_soft = torch.randn(16, 64), torch.arange(16) % 2 == 0
-    soft.soft[1::2] = torch.nan
-    no_rows.wanted = no_rows.wanted[:0]
-    got, expected = ([runner.forward(batch) for batch in (soft, plain, no_rows, soft)] for runner in runners)
+    soft.is_soft, vectors = torch.arange(16) % 2 == 0, torch.randn(16, 64)
+    vectors[1::2] = torch.nan
+    no_rows.wanted, given = no_rows.wanted[:0], {"soft": Soft(None, [(torch.arange(16), vectors)])}
+    works = [(soft, given), (plain, {}), (no_rows, {}), (soft, given)]
+    tickets = [[launched(runner, batch, **more) for batch, more in works] for runner in runners]
     assert replayed == [True] * 4
-    torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(*([rows_of(ticket) for ticket in each] for each in tickets), atol=1e-4, rtol=1e-4)
     # Padding writes to the scratch page alone.
     pools = ([layer[:, :, :-4] for layer in runner.pool.layers] for runner in runners)
     torch.testing.assert_close(*pools, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("spans", [[(0, 17)], [(0, 1)] * 3, [(1200, 1201)]], ids=["rows", "requests", "keys"])
-def test_a_batch_that_no_graph_holds_runs_eagerly(runners, replayed, spans):
+@pytest.mark.parametrize(("spans", "is_held"), [([(0, 17)], False), ([(0, 1)] * 5, True), ([(1200, 1201)], False)])
+def test_more_rows_or_keys_than_any_graph_holds_run_eagerly_but_more_spans_do_not(runners, replayed, spans, is_held):
     batch = some_batch(*spans)
-    torch.testing.assert_close(*(runner.forward(batch) for runner in runners))
-    assert replayed == [False]
+    torch.testing.assert_close(*(rows_of(launched(runner, batch)) for runner in runners))
+    assert replayed == [is_held]
 
 
 def test_a_new_pool_drops_the_graphs_of_the_old(runners, replayed):
     runners[0].allocate(8, 4)
-    assert runners[0].forward(some_batch((0, 4))).isfinite().all()
+    assert np.isfinite(rows_of(launched(runners[0], some_batch((0, 4))))).all()
     assert not replayed
 
 
-@pytest.mark.parametrize("num_pages", [1, 512])
-@torch.inference_mode()
-def test_the_start_up_check_passes_a_true_replay_and_leaves_the_pool_alone(num_pages):
-    with load("sdar", max_num_batched_tokens=8, max_model_len=8, page_size=4, num_pages=num_pages) as llm:
-        runner = captured(llm, rerun)
-        runner._graphs.check(320)
-        assert all(layer[:, :, :-4].isnan().all() for layer in runner.pool.layers)
+@pytest.mark.filterwarnings("ignore:.*not trained for")
+@pytest.mark.parametrize("kind", ["plain", "branches", "head", "blend"])
+def test_every_graph_is_checked_before_its_first_use(kind, monkeypatch):
+    """Here one kind of graph ignores its inputs."""
+    graph = Graphs._graph
 
+    def planted(self, key, *how):
+        made = graph(self, key, *how)
+        if kind == (key[0] if key[0] != "forward" else "branches" if key[3] == 1 else "plain"):
+            made.replay = lambda: None
+        return made
 
-@torch.inference_mode()
-def test_the_start_up_check_catches_a_graph_that_ignores_its_inputs():
-    def frozen(run):
-        run()
-        return lambda: None
-
-    with load("sdar", max_num_batched_tokens=8) as llm, pytest.raises(KernelError, match="enforce_eager=True"):
-        captured(llm, frozen)._graphs.check(320)
+    monkeypatch.setattr(Graphs, "_graph", planted)
+    each = [SamplingParams(0, 8, decoding_strategy=name, speculative_steps=2) for name in ("block", "dmax")]
+    with (
+        load("sdar", max_num_batched_tokens=64, block_size=4) as llm,
+        pytest.raises(KernelError, match="enforce_eager"),
+    ):
+        captured(llm, rerun)
+        llm.generate([[1, 2, 3]] * 2, each)
 
 
 def test_live_recorders_never_share_a_stream(monkeypatch):
@@ -165,12 +176,12 @@ def test_live_recorders_never_share_a_stream(monkeypatch):
     turns = itertools.cycle(range(32))
     monkeypatch.setattr(torch.cuda, "Stream", lambda: SimpleNamespace(cuda_stream=next(turns)))
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    monkeypatch.setattr(graphs_module, "_idle_streams", defaultdict(list))
-    monkeypatch.setattr(graphs_module, "_known_streams", set())
-    engine = graphs_module._Lease()
-    passing = {graphs_module._Lease().stream.cuda_stream for _ in range(100)}
+    monkeypatch.setattr(recorder, "_idle_streams", defaultdict(list))
+    monkeypatch.setattr(recorder, "_known_streams", set())
+    engine = recorder._Lease()
+    passing = {recorder._Lease().stream.cuda_stream for _ in range(100)}
     assert len(passing) == 1 and engine.stream.cuda_stream not in passing
-    others = [graphs_module._Lease() for _ in range(31)]
+    others = [recorder._Lease() for _ in range(31)]
     assert len({lease.stream.cuda_stream for lease in [engine, *others]}) == 32
     with pytest.raises(UsageError, match="enforce_eager"):
-        graphs_module._Lease()
+        recorder._Lease()

@@ -111,7 +111,7 @@ def test_state_and_sequence_survive_pickling_at_every_step(shared, model, varian
     llm, its = shared(model), params(variant, 0.8, seed=5)
     expected = llm.generate([PROMPT], its)[0]
     added = engine_of(llm).requests[llm.add_request(PROMPT, its)]
-    request = added.decoding
+    request = added.course
     while not llm.is_finished():
         embed = request.seq.embed
         request.seq, request.strategy, request.state = pickle.loads(

@@ -1,3 +1,5 @@
+import dataclasses
+
 import psutil
 import pytest
 import torch
@@ -6,7 +8,6 @@ from diffulex import SamplingParams
 from diffulex.contract.engine_options import MAX_BLOCK_SIZE
 from diffulex.contract.errors import UsageError
 from diffulex.engine.run import pool_size as memory
-from diffulex.engine.run.runner import Runner
 from diffulex.kernels import AttentionShape, Pool
 from diffulex.kernels.pool import page_bytes
 from support import load
@@ -32,15 +33,15 @@ def size_of_page(engine):
 )
 def test_a_cpu_pool_takes_a_modest_share(engine, monkeypatch, room, pages):
     size = size_of_page(engine)
-    monkeypatch.setattr(Runner, "usable_memory", lambda *_: room * size)
-    assert memory.allocate_pool(engine.runner, engine.sampler, engine.config.options) == pages
+    monkeypatch.setattr(memory, "usable_memory", lambda *_: room * size)
+    assert engine.runner.open_pool() == pages
     assert engine.runner.pool.layers[0].shape[2] == (pages + 1) * 32
 
 
 def test_a_pool_that_cannot_fit_is_a_clear_error(monkeypatch):
     with pytest.raises(UsageError, match="Lower num_pages"):
         load("sdar", num_pages=10**12)
-    monkeypatch.setattr(Runner, "usable_memory", lambda *_: 0)
+    monkeypatch.setattr(memory, "usable_memory", lambda *_: 0)
     with pytest.raises(UsageError, match="No memory is left"):
         load("sdar", **OPTIONS)
 
@@ -63,28 +64,29 @@ def test_unused_pages_cost_a_cpu_nothing():
 def test_gpu_sizing_leaves_room_for_the_worst_forward_and_its_sampling(engine, monkeypatch, graphs):
     """The real profiling run, against a made-up allocator."""
     peak, sampled = [1000], []
-    forward, worst_case = engine.runner.forward, engine.sampler.worst_case
+    forward, sample = engine.runner.forward, engine.runner.ops.sample
 
     def costly_forward(batch):
         peak[0] += len(batch.ids)
         return forward(batch)
 
-    def costly_sampling(runner, hidden):
+    def costly_sampling(logits, *settings):
         peak[0] += 500
-        sampled.append(len(hidden))
-        worst_case(runner, hidden)
+        sampled.append(len(logits))
+        return sample(logits, *settings)
 
     monkeypatch.setattr(engine.runner, "forward", costly_forward)
-    monkeypatch.setattr(engine.sampler, "worst_case", costly_sampling)
-    monkeypatch.setattr(engine.runner, "usable_memory", lambda utilization: int(10000 * utilization))
+    monkeypatch.setattr(engine.runner.ops, "sample", costly_sampling)
+    monkeypatch.setattr(memory, "usable_memory", lambda _, utilization: int(10000 * utilization))
     readings = {"memory_reserved": lambda _: 1000, "max_memory_reserved": lambda _: peak[0]}
     for name in ("reset_peak_memory_stats", "synchronize", *readings):
         monkeypatch.setattr(torch.cuda, name, readings.get(name, lambda _: None))
-    options = type(engine.config.options)(max_num_batched_tokens=16)
-    spare = memory._spare_gpu_memory(engine.runner, engine.sampler, options, graphs)
+    options = dataclasses.replace(engine.config.options, max_num_batched_tokens=16)
+    engine.runner.configure(dataclasses.replace(engine.config, options=options))
+    spare = memory._spare_gpu_memory(engine.runner, graphs)
     longest_span = 64 + MAX_BLOCK_SIZE
     assert sampled == [longest_span]
-    assert spare == pytest.approx(9000 - 1000 - longest_span - 500 - 1024 * graphs, abs=1)
+    assert spare == 9000 - 1000 - (longest_span + 500) * (1 + graphs)
 
 
 @pytest.mark.gpu

@@ -26,7 +26,7 @@ def test_golden_cases_through_the_triton_kernels(name):
 def test_golden_cases_on_a_gpu(name, how):
     file = decode_file(name)
     with load_for(file, device="cuda", num_pages=None, gpu_memory_utilization=0.2, **how) as llm:
-        assert (llm._backend.runner._graphs is not None) == (not how)
+        assert (llm._backend.runner.graphs is not None) == (not how)
         run_golden(llm, file["cases"])
 
 

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from diffulex import Diffulex, DiffulexWarning, SamplingParams, UsageError
-from diffulex.engine import engine
 from support import adapter, checkpoint, engine_of, load
 from support.compressed import compress
 from support.gemma_oracle import build_gemma
@@ -149,7 +148,7 @@ def test_sleep_frees_the_pool_and_a_failed_waking_can_be_repeated(monkeypatch):
         raise torch.OutOfMemoryError("Out of memory.")
 
     with monkeypatch.context() as patch, pytest.raises(UsageError, match="still asleep"):
-        patch.setattr(engine, "allocate_pool", full)
+        patch.setattr(engine_of(llm).runner, "open_pool", full)
         llm.wake_up()
     with pytest.raises(UsageError, match="wake_up"):
         answers(llm)

@@ -4,12 +4,13 @@ import dataclasses
 import json
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from diffulex import Diffulex, SamplingParams
+from diffulex import Diffulex, Hook, SamplingParams
 from support import (
     DECODE_FILES,
     GOLDEN,
@@ -40,7 +41,7 @@ def graphed(llm):
     runner = engine_of(llm).runner
     if runner.device.type == "cpu":
         runner.capture(lambda run: run)
-    assert runner._graphs is not None
+    assert runner.graphs is not None
     return llm
 
 
@@ -60,11 +61,21 @@ def exact_answers(name, params=GREEDY, **options):
 
 
 def first_logits(llm):
-    runner, seen = engine_of(llm).runner, []
-    logits = runner.logits
-    runner.logits = lambda hidden: seen.append(logits(hidden)) or seen[-1].clone()
-    answers(llm, dataclasses.replace(GREEDY, max_nfe=1))
-    return seen[0].float().cpu()
+    """A hook sees them after the forward's graph, since the head's own keeps none."""
+    seen = []
+
+    def keep(logits):
+        seen.append(logits.cpu().clone())
+        return logits
+
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Watched(type(llm.config.strategy())):
+        def plan(self, seq, state):
+            return dataclasses.replace(super().plan(seq, state), hook=Hook(keep))
+
+    with warnings.catch_warnings(action="ignore"):
+        answers(llm, dataclasses.replace(GREEDY, max_nfe=1, decoding_strategy=Watched))
+    return torch.cat(seen)
 
 
 @pytest.mark.gpu
@@ -140,7 +151,7 @@ def test_a_seed_draws_the_same_tokens_and_log_probabilities_on_any_device(device
 def test_speculation_changes_no_token(device):
     with on(device, "sdar", speculative_steps=3) as llm:
         assert [ids for ids, *_ in answers(llm)] == [ids for ids, *_ in exact_answers("sdar")]
-        assert any(page_size == 1 for _, page_size in engine_of(llm).runner._graphs._graphs)
+        assert any(key[0] == "forward" and key[3] == 1 for key in engine_of(llm).runner.graphs._graphs)
 
 
 @pytest.mark.slow
@@ -170,7 +181,7 @@ def test_graphs_follow_updated_weights_through_sleep(device, tmp_path):
 
 @pytest.mark.gpu
 def test_an_engine_outlives_the_graphs_of_many_others():
-    from diffulex.engine.run.graphs import cuda_recorder
+    from diffulex.engine.run.recorder import cuda_recorder
 
     x = torch.ones(64, 4096, device="cuda")
     with on("cuda", "sdar") as llm:

@@ -9,7 +9,7 @@ import torch
 
 from diffulex import SamplingParams, UsageError
 from diffulex.cli import run_command
-from diffulex.engine.run import runner
+from diffulex.engine.run import decoder_runner as runner
 from diffulex.kernels import select_ops
 from support import engine_of, load
 

@@ -4,16 +4,15 @@ import dataclasses
 import json
 import math
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from diffulex import Wants
-from diffulex.kernels.sampling import Draw, Settings
+from diffulex.kernels.sampling import Settings
 from diffulex.kernels.selfcheck import Comparison
-from diffulex.samplers.alignment import NoShiftSampler
+from diffulex.samplers.sampler import Draw
 from support import draws
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, for inf - inf in the interpreter
@@ -28,22 +27,8 @@ def logits_of(rows, width=50):
 
 
 @pytest.fixture
-def head(ops, device):
-    """Its logits are the hidden states, and its expected embedding is the probabilities."""
-
-    def upload(tensor):
-        return tensor.to(device, copy=True)
-
-    return SimpleNamespace(upload=upload, logits=upload, sample=ops.sample, expected_embedding=torch.Tensor.cpu)
-
-
-@pytest.fixture
-def predict(head):
-    def predict(logits, *draws, num_tokens=None):
-        model = SimpleNamespace(vocab_size=logits.shape[1], num_tokens=num_tokens or logits.shape[1])
-        return NoShiftSampler(model).predict(head, head.upload(logits), draws)
-
-    return predict
+def predict(ops, device):
+    return lambda logits, *asked, num_tokens=None: draws.predict(ops, logits.to(device), asked, num_tokens)
 
 
 @pytest.mark.parametrize("distribution", ["untempered", "tempered", "filtered"])
@@ -188,10 +173,10 @@ def test_triton_agrees_with_its_twin_over_several_tiles(triton_ops, device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", draws.VOCABULARIES)
-def test_a_seed_gives_the_tokens_of_the_release(ops, head, device, dtype):
+def test_a_seed_gives_the_tokens_of_the_release(ops, device, dtype):
     if ops.name == "triton" and device.type == "cpu":
         pytest.skip("The interpreter takes minutes over a real vocabulary.")
     released = json.loads((Path(__file__).parents[1] / "release/0.1.0/draws.json").read_text())[dtype]
-    tokens, confidences = draws.predictions(head, dtype)
+    tokens, confidences = draws.predictions(ops, device, dtype)
     # Rounding may move top-p's boundary by a token, which weighs 1e-4 of a flat row's nucleus.
     assert tokens == released[0] and confidences == pytest.approx(released[1], rel=2e-4)

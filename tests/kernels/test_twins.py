@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from diffulex.engine.run.startup import check_kernels
 from diffulex.kernels import AttentionShape, Format
 from diffulex.kernels.selfcheck import Comparison, Heads, KernelError, Mixture
 from diffulex.kernels.torch import TorchOps
@@ -96,7 +97,7 @@ def test_attention(compare, layer, spans, page_size, extras):
 @torch.inference_mode()
 def test_the_start_up_check_passes(triton_ops, device):
     with load("llada2", kernels="triton", device=device.type, quantization="fp8", kv_cache_dtype="int8") as llm:
-        engine_of(llm).runner._check_kernels()
+        check_kernels(llm.model, llm.config, engine_of(llm).runner.device, engine_of(llm).runner.dtype)
 
 
 @pytest.mark.parametrize("op", ["norm", "act_mul", "experts", "rotation"])

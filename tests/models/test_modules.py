@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 import pytest
 import torch
@@ -38,7 +39,7 @@ def test_stock_qwen3_passes_sdars_golden_cases(name, attention, capsys):
     file, module = decode_file(name), stock_qwen3(attn_implementation=attention).train()
     llm = Diffulex(module, tokenizer_path=checkpoint("sdar"), decoding_strategy=file["strategy"], num_pages=12)
     run_golden(llm, file["cases"])
-    assert "row p predicts position p. This is the slow path" in capsys.readouterr().err and module.training
+    assert re.search("alignment no_shift.*This is the slow path", capsys.readouterr().err) and module.training
 
 
 @pytest.mark.parametrize("variant", ["d2f", "semi_ar-guided", "dmax", "wino", "lopa-block", "fast_dllm_v1-none"])

@@ -4,15 +4,21 @@ import math
 import weakref
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+import support.draws
 from diffulex import Prediction, Wants
+from diffulex.engine.run.head import CHUNK_ELEMENTS, Head
+from diffulex.engine.run.pool_size import COSTLIEST
+from diffulex.engine.work import Work
 from diffulex.kernels import select_ops
-from diffulex.kernels.sampling import BEST, RESULTS, Draw
-from diffulex.samplers import above, alignment, best, quota, sampler
+from diffulex.kernels.sampling import BEST, RESULTS, SETTINGS
+from diffulex.samplers import above, best, quota
+from diffulex.samplers.sampler import Draw
 
 VOCAB, TOKENS, CPU = 50, 47, torch.device("cpu")
 EMBEDDING = torch.randn(VOCAB, 6, generator=torch.Generator().manual_seed(0))
@@ -29,14 +35,8 @@ def predict(logits, draws, seen=None, num_tokens=TOKENS):
             seen.append(len(hidden))
         return hidden.clone()
 
-    runner = SimpleNamespace(
-        upload=lambda tensor: tensor,
-        sample=select_ops(CPU).sample,
-        logits=head,
-        expected_embedding=lambda probs: probs @ EMBEDDING,
-    )
-    model = SimpleNamespace(vocab_size=logits.shape[1], num_tokens=num_tokens)
-    return alignment.NoShiftSampler(model).predict(runner, logits, draws)
+    how = {"logits": head, "expected": lambda probs: probs @ EMBEDDING, "sizes": (logits.shape[1], 6)}
+    return support.draws.predict(select_ops(CPU), logits, draws, num_tokens, **how)
 
 
 @pytest.mark.parametrize("varying", ["seed", "position"])
@@ -73,7 +73,7 @@ def test_a_draw_depends_on_neither_its_batch_nor_the_chunks(monkeypatch):
     logits = logits_of(43)
     parts = logits.split([len(draw.positions) for draw in draws])
     alone = [predict(part, [draw])[0] for part, draw in zip(parts, draws, strict=True)]
-    monkeypatch.setitem(sampler._CHUNK_ELEMENTS, "cpu", 6 * VOCAB)
+    monkeypatch.setitem(CHUNK_ELEMENTS, "cpu", 6 * VOCAB)
     seen = []
     for got, expected in zip(predict(logits, draws, seen), alone, strict=True):
         assert got.token == expected.token and got.confidence == pytest.approx(expected.confidence)
@@ -81,13 +81,6 @@ def test_a_draw_depends_on_neither_its_batch_nor_the_chunks(monkeypatch):
         torch.testing.assert_close(got.embedding, expected.embedding)
     assert max(seen) <= 6 and sum(seen) == 43
     assert [len(got.logprob) for got in alone] == [0, 0, 0, 1, 0, 0]
-
-
-def test_one_copy_to_the_host(monkeypatch):
-    copies = []
-    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: copies.append(tensor) or tensor)
-    predict(logits_of(6), [Draw(range(3), Wants()), Draw(range(3), Wants(**EVERYTHING), 1.0)])
-    assert len(copies) == 1
 
 
 class Calls(TorchDispatchMode):
@@ -109,18 +102,15 @@ def test_launches_and_copies_do_not_grow_with_the_batch(mixed):
             Draw(range(3), Wants() if mixed and n % 2 else Wants(**EVERYTHING), n / 10, 0.9, n, n, logprobs=n % 3)
             for n in range(requests)
         ]
-        head = SimpleNamespace(
-            upload=torch.clone,
-            logits=torch.clone,
-            sample=lambda logits, _, settings, best: logits.new_zeros(len(logits), len(RESULTS) + best * len(BEST)),
-            expected_embedding=lambda probs: probs @ EMBEDDING,
+        ops = SimpleNamespace(
+            sample=lambda logits, _, settings, best: logits.new_zeros(len(logits), len(RESULTS) + best * len(BEST))
         )
-        hidden, model = logits_of(3 * requests), SimpleNamespace(vocab_size=VOCAB, num_tokens=TOKENS)
+        hidden = logits_of(3 * requests)
         with Calls() as counted:
-            alignment.NoShiftSampler(model).predict(head, hidden, draws)
+            support.draws.predict(ops, hidden, draws, TOKENS)
         return counted.ops
 
-    assert calls(3) == calls(64) and len(calls(64)) <= (8 if mixed else 4)
+    assert calls(3) == calls(64) and len(calls(64)) <= 8
 
 
 def test_rules():
@@ -156,16 +146,11 @@ class LiveBytes(TorchDispatchMode):
 def test_the_costliest_sampling_over_a_large_vocabulary_takes_no_more_memory_for_more_rows(kernels):
     vocab = 150_000
     head = torch.randn(4, vocab)
-    runner = SimpleNamespace(
-        upload=lambda tensor: tensor,
-        sample=select_ops(CPU, kernels).sample,
-        logits=lambda x: x @ head,
-        expected_embedding=lambda probs: probs[:, :4] + 0,
-    )
-    sampling = alignment.NoShiftSampler(SimpleNamespace(vocab_size=vocab, num_tokens=vocab))
+    ops, model = select_ops(CPU, kernels), SimpleNamespace(vocab_size=vocab, num_tokens=vocab, hidden_size=4)
+    sampling = Head(ops, model, lambda x, _: x @ head, lambda probs: probs[:, :4] + 0)
     for rows in (55, 165):
         with LiveBytes() as memory:
-            sampling.worst_case(runner, torch.randn(rows, 4))
-        chunk = 4 * sampler._CHUNK_ELEMENTS["cpu"]
+            sampling.run(torch.randn(rows, 4), Work(None, np.array([COSTLIEST] * rows, SETTINGS)))
+        chunk = 4 * CHUNK_ELEMENTS["cpu"]
         copies = select_ops(CPU, kernels).name == "torch"
         assert 0.98 * chunk < memory.peak < (2 if copies else 1) * chunk

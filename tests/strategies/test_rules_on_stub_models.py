@@ -54,7 +54,7 @@ def test_a_mask_or_an_eos_in_the_prompt_is_just_a_token(variant):
     prompt = [5, EOS, 5, 5, EOS, MASK, 5]
     request = engine_of(llm).requests[llm.add_request(prompt, params(variant))]
     assert drain(llm)[0].token_ids == [7] * 14
-    assert request.decoding.seq.tokens[:7] == prompt
+    assert request.course.seq.tokens[:7] == prompt
 
 
 @pytest.mark.parametrize(

@@ -117,5 +117,5 @@ def script(llm, probabilities):
 
     runner = engine_of(llm).runner
     runner.forward = lambda batch: batch.positions[batch.wanted]
-    runner.logits = lambda rows: torch.stack([row_of_logits(row) for row in rows.tolist()])
+    runner.model.logits = lambda rows, _: torch.stack([row_of_logits(row) for row in rows.tolist()])
     return llm

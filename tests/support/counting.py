@@ -23,14 +23,16 @@ from diffulex import SamplingParams
 from diffulex.bench.speed.shapes import SHAPES
 from diffulex.config import resolve_config
 from diffulex.engine.engine import Engine
+from diffulex.engine.run import decoder_runner, head
 from diffulex.engine.run import runner as runner_module
+from diffulex.engine.run.graphs import Graphs
+from diffulex.engine.run.ticket import Sampled, Ticket
 from diffulex.engine.schedule.intake import Intake
 from diffulex.kernels.gpu import TritonOps
 from diffulex.kernels.gpu.card import Card
 from diffulex.kernels.sampling import BEST, RESULTS
 from diffulex.loading import load_tokenizer
 from diffulex.loading.model import build_model
-from diffulex.samplers import sampler
 
 aten = torch.ops.aten
 
@@ -135,34 +137,39 @@ class MetaEngine:
         def unloaded(info, **how):
             return build_model(info.architecture, _Unread(), **how)
 
-        with mock.patch.multiple(runner_module, load_model=unloaded, select_ops=lambda *_: TritonOps(Card())):
-            self.runner = runner_module.Runner(self.config)
+        with (
+            mock.patch.object(runner_module, "select_ops", lambda *_: TritonOps(Card())),
+            mock.patch.object(decoder_runner, "load_model", unloaded),
+        ):
+            self.runner = decoder_runner.DecoderRunner(self.config)
 
     def count(self, strategy, requests, sampled=False, **options):
         """The tally of the second step, after prompts of 128 tokens."""
         engine, tally = Engine(self.config, self.tokenizer, self.runner), Tally()
-        self.runner.capture(tally.record)
+        self.runner.capture(tally.record, at_once=False)
         intake = Intake(self.config, self.tokenizer, engine.num_pages, itertools.count())
         params = SamplingParams(
             float(sampled), 64, top_p=0.9, seed=0, decoding_strategy=strategy, decoding_options=options
         )
         with warnings.catch_warnings(action="ignore"):  # any model runs any strategy here
             outputs = [engine.add(intake([2 + i % 50, 2 + i // 50] * 64, params)) for i in range(requests)]
-        forward, skipped = self.runner.forward, self._skipped
+        launch = self.runner.launch
 
-        def noting(batch):
-            tally.batch = batch
-            return forward(batch)
+        def skipped(work):
+            rows = _made_up_results(torch.empty(len(work.table), len(RESULTS) + 20 * len(BEST)))
+            width = self.config.model.hidden_size
+            return Ticket(Sampled(rows, torch.empty(len(rows), width, dtype=torch.bfloat16, device="meta")))
 
-        for stand_in in (skipped, noting):
-            tally.counts.clear()
-            with _launching_into(tally), mock.patch.object(self.runner, "forward", stand_in), tally:
-                engine.step()
+        def noting(work):
+            tally.batch = work.batch
+            return launch(work)
+
+        with mock.patch.object(self.runner, "launch", skipped):
+            engine.step()
+        with _launching_into(tally), mock.patch.object(self.runner, "launch", noting), tally:
+            engine.step()
         assert [(output.error, output.nfe) for output in outputs] == [(None, 2)] * requests, outputs[0].error
         return tally
-
-    def _skipped(self, batch):
-        return torch.empty(len(batch.wanted), self.config.model.hidden_size, dtype=torch.bfloat16, device="meta")
 
 
 @contextlib.contextmanager
@@ -170,9 +177,17 @@ def _launching_into(tally):
     def launcher(kernel, grid):
         return lambda *args, **options: tally.launch(kernel, grid, *args, **options)
 
+    def recorded(*args, graph=Graphs._graph):
+        """Recording happens once, and is no part of a step."""
+        before = tally.counts.copy()
+        made, tally.counts = graph(*args), before
+        return made
+
     with (
+        mock.patch.object(Graphs, "_graph", recorded),
         mock.patch.object(KernelInterface, "__getitem__", launcher),
-        mock.patch.dict(sampler._CHUNK_ELEMENTS, meta=sampler._CHUNK_ELEMENTS["cuda"]),
+        mock.patch.dict(head.CHUNK_ELEMENTS, meta=head.CHUNK_ELEMENTS["cuda"]),
+        mock.patch.object(Graphs, "_check", lambda _, graph, result: graph.replay()),
     ):
         yield
 

@@ -51,8 +51,8 @@ def test_each_token_keeps_its_step_confidence_runner_up_and_reason():
 def test_tracing_changes_no_token_and_asks_for_nothing_when_off():
     llm = load("sdar")
     sampler, asked = engine_of(llm).sampler, []
-    predict = sampler.predict
-    sampler.predict = lambda runner, hidden, draws: asked.extend(draws) or predict(runner, hidden, draws)
+    table = sampler.table
+    sampler.table = lambda draws, positions: asked.extend(draws) or table(draws, positions)
     plain = llm.generate(["hi"], SamplingParams(0, 16))[0]
     assert plain.trace is None and {draw.wants.top_k for draw in asked} == {0}
     assert answer(llm.generate(["hi"], SamplingParams(0, 16, trace=True))[0]) == answer(plain)

@@ -1,196 +1,168 @@
-"""CUDA graphs, one for each bucket of row counts.
+"""A step as CUDA graphs: the forward, for each bucket of rows, and the head with the sampler, for each of predictions.
 
-A graph replays fixed shapes at fixed addresses. So a batch is padded to its bucket and copied into the bucket's
-buffer. Visibility is data, which lets one graph serve any mix of requests and strategies.
+A graph replays fixed shapes at fixed addresses. So its inputs are padded to a bucket and copied into its buffer.
+Visibility and the sampler's settings are data, which lets one graph serve any mix of requests and strategies.
 """
 
 import bisect
-import contextlib
-import functools
-import gc
-import weakref
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from diffulex.contract.errors import UsageError
+from diffulex.contract.engine_options import EngineOptions
+from diffulex.engine.run.head import Head
+from diffulex.engine.run.recorder import Recorder
+from diffulex.engine.run.ticket import Sampled
 from diffulex.kernels import Pool
 from diffulex.kernels.batch import Batch
-from diffulex.kernels.selfcheck import TOLERANCE, KernelError, random_batch
+from diffulex.kernels.sampling import BEST, RESULTS, SETTINGS, Settings
+from diffulex.kernels.selfcheck import TOLERANCE, KernelError
 
-BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1024)
+BUCKETS = (1, 2, 4, 8, 16, 32, 48, *range(64, 256, 32), *range(256, 512, 64), *range(512, 4097, 128))
 """A larger forward runs long enough to hide the cost of its launches."""
-_MOST_BRANCHES = 64
-"""In a graph whose tables list slots. Each takes a row as long as the longest request."""
-
-Recorder = Callable[[Callable[[], object]], Callable[[], object]]
-"""Records the device work of a function, and returns a function that replays it."""
+_BEST = 20
+"""The tokens that a recorded sampler can list for a row, which is the most that OpenAI's API takes."""
+_GREEDY = np.array([Settings()], SETTINGS)
 
 
-_idle_streams: defaultdict[int, list[torch.cuda.Stream]] = defaultdict(list)
-"""By device: those whose recorder and graphs are gone."""
-_known_streams: set[int] = set()
-_POOLED_STREAMS = 32
-"""PyTorch hands out this many streams in turn, so a new one may be one that is in use."""
-
-
-class _Lease:
-    """A stream on which no other recorder has a graph.
-
-    Destroying a graph frees the cuBLAS workspace of the stream that it was recorded on, and any other graph from that
-    stream then crashes (pytorch/pytorch#193402). So only graphs that die together may share one.
-    """
-
-    def __init__(self) -> None:
-        idle = _idle_streams[torch.cuda.current_device()]
-        fresh = (torch.cuda.Stream() for _ in range(_POOLED_STREAMS))
-        stream = idle.pop() if idle else next((each for each in fresh if each.cuda_stream not in _known_streams), None)
-        if stream is None:
-            raise UsageError(f"{_POOLED_STREAMS} engines have graphs on this GPU. Exit one, or set enforce_eager=True.")
-        _known_streams.add(stream.cuda_stream)
-        self.stream = stream
-        weakref.finalize(self, idle.append, stream)
-
-
-def cuda_recorder() -> Recorder:
-    """Its graphs share their working memory, which is safe since they run one at a time and keep nothing in it.
-
-    They must be dropped together, and the recorder with them.
-    """
-    memory, lease = torch.cuda.graph_pool_handle(), _Lease()
-
-    def record(run: Callable[[], object]) -> Callable[[], object]:
-        stream = lease.stream
-        # Compiling kernels and setting up cuBLAS can't be recorded, so a first run does that.
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            run()
-        graph = torch.cuda.CUDAGraph()
-        with _uncollected(), torch.cuda.graph(graph, pool=memory, stream=stream, capture_error_mode="thread_local"):
-            run()
-        return functools.partial(_replay, graph, run, lease)
-
-    return record
-
-
-@contextlib.contextmanager
-def _uncollected() -> Iterator[None]:
-    """Collecting a forgotten engine would destroy its graphs, which CUDA forbids during a recording."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-def _replay(graph: torch.cuda.CUDAGraph, *kept_alive: object) -> None:
-    """A graph holds only the addresses of the tensors that its function reads."""
-    graph.replay()
-
-
-@dataclass(frozen=True)
+@dataclass
 class _Graph:
-    requests: int
     inputs: Tensor
     replay: Callable[[], object]
     eager: Callable[[], object]
+    is_checked: bool = False
 
 
 class Graphs:
+    """Each is recorded when it is first needed, unless `record_usual` has done that. They must all go together."""
+
     def __init__(
         self,
         forward: Callable[[Batch], Tensor],
+        blend: Callable[[Tensor, Tensor], None],
+        head: Head,
         pool: Pool,
         record: Recorder,
-        *,
-        hidden_size: int,
-        max_rows: int,
-        max_requests: int,
+        options: EngineOptions,
         max_keys: int,
-        adapted: bool = False,
     ) -> None:
-        self._forward, self._pool, self._recorder = forward, pool, record
-        self._max_requests, self._max_keys, self._adapted = max_requests, max_keys, adapted
-        self._sizes = BUCKETS[: bisect.bisect_left(BUCKETS, max_rows) + 1]
-        self._soft = torch.zeros(self._sizes[-1], hidden_size, dtype=pool.dtype, device=pool.device)
-        self._hidden = torch.empty_like(self._soft)
-        # The largest first, so that the others fit in the memory that it took.
-        self._graphs = {(size, pool.page_size): self._record(size, pool.page_size) for size in reversed(self._sizes)}
+        self._forward, self._blend, self._head, self._pool, self._recorder = forward, blend, head, pool, record
+        self._max_requests, self._max_keys = options.max_num_reqs, max_keys
+        self._sizes = BUCKETS[: bisect.bisect_left(BUCKETS, options.max_num_batched_tokens) + 1]
+        self._graphs: dict[Hashable, _Graph] = {}
+        # They share their working memory, so whatever passes from one to the next lies outside it.
+        self.soft = torch.zeros(self._sizes[-1], head.model.hidden_size, dtype=pool.dtype, device=pool.device)
+        self._hidden = torch.zeros_like(self.soft)
+        self._results = self.soft.new_empty(len(self.soft), len(RESULTS) + _BEST * len(BEST), dtype=torch.float32)
 
-    def run(self, batch: Batch) -> Tensor | None:
-        """The hidden states of `batch.wanted`, or None if no graph holds the batch. The batch is on the CPU."""
-        bucket = bisect.bisect_left(self._sizes, max(len(batch.ids), len(batch.wanted)))
-        if bucket == len(self._sizes) or batch.max_keys > self._max_keys:
+    def record_usual(self, adapted: bool, head_is_adapted: bool) -> None:
+        """The largest first, so that the others fit in the memory that it took."""
+        for size in reversed(self._sizes):
+            self._forward_graph(size, min(size, self._max_requests), self._pool.page_size, adapted)
+            self._head_graph(size, self._head.model.self_conditioned, head_is_adapted)
+
+    def hold(self, batch: Batch) -> bool:
+        return max(len(batch.ids), len(batch.wanted)) <= self._sizes[-1] and batch.max_keys <= self._max_keys
+
+    def blend(self, table: Tensor, out: Tensor) -> None:
+        """Into `out`, which is the start of `soft`."""
+        size, width = self._bucket(len(table)), 1 << (table.shape[1] - 1).bit_length()
+        table, blend, soft = F.pad(table, (0, 0, 0, width - table.shape[1])), self._blend, self.soft[:size]
+        graph = self._graph(("blend", size, width), lambda: torch.zeros(size, width, 2), lambda its: blend(its, soft))
+        self._replay(graph, table, out)
+
+    def forward(self, batch: Batch, adapted: bool) -> Tensor:
+        """The hidden states of `batch.wanted`, until the next call. The batch is on the host, its soft inputs here."""
+        size, spans = self._bucket(max(len(batch.ids), len(batch.wanted))), len(batch.page_table)
+        requests = min(size, next(each for i in itertools.count() if (each := self._max_requests << i) >= spans))
+        graph = self._forward_graph(size, requests, batch.page_size, adapted)
+        packed = self._padded(batch, size, requests, adapted).packed(graph.inputs.is_cuda)
+        self._replay(graph, packed, self._hidden[: max(1, len(batch.wanted))])
+        return self._hidden[: len(batch.wanted)]
+
+    def sample(self, table: np.ndarray, adapters: Tensor | None, adapted: bool) -> Sampled | None:
+        """From the hidden states that `forward` has left. None if no graph can."""
+        count, wants_soft = len(table), bool(table["probs"].any())
+        if not count or table["best"].max() > _BEST:
             return None
-        size = self._sizes[bucket]
-        if (size, batch.page_size) not in self._graphs:  # most engines never see a branch
-            self._graphs[size, batch.page_size] = self._record(size, batch.page_size)
-        graph = self._graphs[size, batch.page_size]
-        if len(batch.page_table) >= graph.requests:
-            return None
-        self._feed(graph, size, batch)
-        if batch.soft is not None:
-            self._soft[: len(batch.soft)].copy_(batch.soft)
-        graph.replay()
-        return self._hidden[: len(batch.wanted)].clone()  # the next replay overwrites the buffer
-
-    def check(self, vocab_size: int) -> None:
-        """Raise KernelError unless each graph gives what an eager forward does, on a batch that it never saw.
-
-        Both run on the padded batch. Equal shapes round alike, where a deep model in 16 bits would magnify any
-        difference. The pool is left as it was.
-        """
-        pool, generator = self._pool, torch.Generator().manual_seed(0)
-        for (size, page_size), graph in self._graphs.items():
-            requests = min(2, graph.requests - 1, pool.num_pages)
-            length = min(size // requests, 24, pool.num_pages // requests * pool.page_size)
-            batch, pages = random_batch([(0, length)] * requests, page_size, generator)
-            batch.ids = torch.randint(vocab_size, batch.ids.shape, generator=generator)
-            used = [layer[:, :, : pages * page_size] for layer in pool.layers + pool.scales]
-            saved, results = [each.clone() for each in used], []
-            self._feed(graph, size, batch)
-            for run in (graph.replay, graph.eager):
-                self._hidden.zero_()
-                run()
-                results.append(self._hidden[: len(batch.wanted)].float().nan_to_num(0, 0, 0))
-            for each, before in zip(used, saved, strict=True):
-                each.copy_(before)
-            replayed, eager = results
-            if (error := (replayed - eager).norm() / eager.norm()) > TOLERANCE[pool.dtype]:
-                raise KernelError(
-                    f"The CUDA graph for {size} rows differs from an eager forward by {error:.1%} on {pool.device} in "
-                    f"{pool.dtype}. Please report this; enforce_eager=True runs without graphs."
-                )
+        size = self._bucket(count)
+        graph = self._head_graph(size, wants_soft, adapted)
+        self._replay(graph, _head_inputs(size, table, adapters), self._results[:count, :2])
+        return Sampled(self._results[:count], self.soft[:count].clone() if wants_soft else None)
 
     def clear(self) -> None:
-        """Destroy the graphs. No batch fits afterwards."""
-        self._sizes, self._graphs = (), {}
+        self._graphs.clear()
 
-    def _feed(self, graph: _Graph, size: int, batch: Batch) -> None:
-        packed = self._padded(batch, size, graph.requests).packed(graph.inputs.is_cuda)
-        graph.inputs[: len(packed)].copy_(packed, non_blocking=True)
+    def _bucket(self, rows: int) -> int:
+        return self._sizes[bisect.bisect_left(self._sizes, rows)]
 
-    def _padded(self, batch: Batch, size: int, requests: int) -> Batch:
-        if self._adapted and batch.adapters is None:
+    def _padded(self, batch: Batch, size: int, requests: int, adapted: bool) -> Batch:
+        if adapted and batch.adapters is None:
             batch = replace(batch, adapters=batch.ids[:0])
         width = -(-self._max_keys // batch.page_size)
-        return batch.padded(size, requests, width, self._pool.num_pages * self._pool.page_size)
+        return batch.padded(size, requests + 1, width, self._pool.num_pages * self._pool.page_size)
 
-    def _record(self, size: int, page_size: int) -> _Graph:
-        requests = min(size, self._max_requests if page_size == self._pool.page_size else _MOST_BRANCHES) + 1
-        layout = self._padded(Batch.empty(requests - 1, page_size), size, requests)
-        inputs, soft, hidden = layout.packed().to(self._pool.device), self._soft[:size], self._hidden[:size]
+    def _forward_graph(self, size: int, requests: int, page_size: int, adapted: bool) -> _Graph:
+        if (key := ("forward", size, requests, page_size, adapted)) in self._graphs:
+            return self._graphs[key]
+        layout = self._padded(Batch.empty(requests, page_size), size, requests, adapted)
+        # The functions hold no `self`: a cycle would leave it to the collector when the graphs die.
+        forward, soft, hidden = self._forward, self.soft[:size], self._hidden[:size]
+        return self._graph(
+            key, layout.packed, lambda its: hidden.copy_(forward(replace(layout.view_of(its), soft=soft)))
+        )
 
-        forward = self._forward  # and not `self`: a cycle would leave it to the collector when the graphs die
+    def _head_graph(self, size: int, wants_soft: bool, adapted: bool) -> _Graph:
+        head, hidden, results, soft = self._head, self._hidden[:size], self._results[:size], self.soft[:size]
 
-        def run() -> None:
-            batch = layout.view_of(inputs)
-            batch.soft = soft
-            hidden.copy_(forward(batch))
+        def run(inputs: Tensor) -> None:
+            settings, adapters = inputs[:-size].view(size, -1), inputs[-size:].long() if adapted else None
+            sampled = head.sample(hidden, adapters, settings, _BEST, range(size * wants_soft))
+            results.copy_(sampled.rows)
+            if sampled.embeddings is not None:
+                soft.copy_(sampled.embeddings)
 
-        return _Graph(requests, inputs, self._recorder(run), run)
+        return self._graph(("head", size, wants_soft, adapted), lambda: _head_inputs(size, _GREEDY, None), run)
+
+    def _graph(self, key: Hashable, blank: Callable[[], Tensor], run: Callable[[Tensor], object]) -> _Graph:
+        if key not in self._graphs:
+            inputs = blank().to(self._pool.device)
+            self._graphs[key] = _Graph(inputs, self._recorder(eager := lambda: run(inputs)), eager)
+        return self._graphs[key]
+
+    def _replay(self, graph: _Graph, inputs: Tensor, result: Tensor) -> None:
+        is_cuda = graph.inputs.is_cuda
+        graph.inputs[: len(inputs)].copy_(inputs.pin_memory() if is_cuda else inputs, non_blocking=True)
+        if graph.is_checked:
+            graph.replay()
+        else:
+            self._check(graph, result)
+
+    def _check(self, graph: _Graph, result: Tensor) -> None:
+        """Before its first use, a graph must give what an eager run does, on inputs that it was not recorded with.
+
+        Both run padded. Equal shapes round alike, where a deep model in 16 bits would magnify any difference.
+        """
+        found = []
+        for run in (graph.replay, graph.eager):
+            result.zero_()
+            run()
+            found.append(result.float().nan_to_num(0, 0, 0))
+        if (error := (found[0] - found[1]).norm() / found[1].norm()) > TOLERANCE[self._pool.dtype]:
+            raise KernelError(
+                f"A CUDA graph for {len(result)} rows differs from an eager forward by {error:.1%} on "
+                f"{self._pool.device} in {self._pool.dtype}. Please report this; enforce_eager=True runs without them."
+            )
+        graph.is_checked = True
+
+
+def _head_inputs(size: int, table: np.ndarray, adapters: Tensor | None) -> Tensor:
+    """The settings of `size` rows, and then their adapters' slots."""
+    settings = np.concatenate([table.view(np.int32), _GREEDY.repeat(size - len(table)).view(np.int32)])
+    slots = torch.zeros(0) if adapters is None else adapters
+    return torch.cat([torch.from_numpy(settings), F.pad(slots.int(), (0, size - len(slots)))])

@@ -4,6 +4,7 @@ A slot holds a position's inputs where it would hold its K/V. So pages, the pref
 as ever, and each forward computes every request from its start again.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -12,11 +13,15 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from diffulex.config import Config
-from diffulex.engine.run.runner import Runner
-from diffulex.engine.run.weights_fit import gib
-from diffulex.kernels.batch import Batch
+from diffulex.console.terminal import gib
+from diffulex.engine.run.head import Head
+from diffulex.engine.run.runner import WHILE_LOADING, Runner
+from diffulex.engine.run.soft import blend, soft_inputs
+from diffulex.engine.run.ticket import Ticket
+from diffulex.engine.run.weights_fit import check_weights_fit
+from diffulex.engine.work import Work
+from diffulex.kernels.batch import Batch, upload
 from diffulex.loading.torch_modules import load_module
-from diffulex.models.shard import Shard
 from diffulex.models.torch_module import Module
 
 _LOGITS = 2**27
@@ -27,7 +32,7 @@ class _Text(NamedTuple):
     ids: Tensor
     positions: Tensor
     see: Tensor
-    hidden: Tensor
+    blind: Tensor
     rows: Tensor
     """Its rows of the batch."""
     places: Tensor
@@ -35,56 +40,60 @@ class _Text(NamedTuple):
 
 
 class ModuleRunner(Runner):
-    def allocate_pool(self, num_pages: int | None) -> int:
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        # A module of the user's own is loaded already, and stays where it is, since it may be the one in training.
+        self._is_ours = getattr(config.model.architecture, "module", None) is None
+        if self._is_ours:
+            check_weights_fit(config)
+        with self.on_device(WHILE_LOADING):
+            self._module = Module(load_module(config.model, self.device, self.dtype))
+        self.model = self._module.module
+
+    def launch(self, work: Work) -> Ticket:
+        batch, facts = work.batch, self.config.model
+        if work.copies is not None:
+            self._inputs[:, work.copies[1]] = self._inputs[:, work.copies[0]]
+        blind = torch.full_like(batch.ids, -1) if batch.blind is None else batch.blind
+        self._inputs[:, batch.slots] = torch.stack([batch.ids, batch.positions, batch.see, blind]).int()
+        with self.on_device():
+            if work.soft is not None:
+                blank = torch.zeros(len(batch.ids), facts.hidden_size, dtype=self.dtype, device=self.device)
+                batch.soft = soft_inputs(work.soft, blank, functools.partial(blend, self.embed))
+            out = torch.empty(len(batch.wanted), facts.vocab_size, dtype=self.dtype, device=self.device)
+            texts = sorted(self._texts(batch), key=lambda text: len(text.ids))
+            for group in self._groups(texts, _LOGITS // facts.vocab_size):
+                for text, logits in zip(group, self._run(group, batch), strict=True):
+                    wanted = torch.isin(batch.wanted, text.rows)
+                    out[wanted] = logits[text.places[batch.wanted[wanted] - text.rows[0]]].to(out.dtype)
+            return Ticket(Head(self.ops, facts, lambda logits, _: logits).run(out, work))
+
+    def open_pool(self) -> int:
         """Pages cost next to nothing here, so by default each request gets all that it could need."""
         options = self.config.options
-        num_pages = num_pages or 2 * options.max_num_reqs * -(-self.max_keys // options.page_size)
+        num_pages = options.num_pages or 2 * options.max_num_reqs * -(-self.max_keys // options.page_size)
         self._inputs = torch.zeros(4, (num_pages + 1) * options.page_size, dtype=torch.int32)
         return num_pages
 
-    def describe(self) -> str:
-        size = sum(each.numel() * each.element_size() for each in self._module.module.parameters())
-        row = "p - 1" if self.config.model.alignment == "shift" else "p"
-        return (
-            f"as a torch module of {gib(size)}, in which row {row} predicts position p. This is the slow path: it has "
-            "no K/V cache, and none of our kernels"
-        )
-
-    def forward(self, batch: Batch) -> Tensor:
-        """The logits of `batch.wanted`, which stand in for hidden states."""
-        hidden = torch.full_like(batch.ids, -1) if batch.blind is None else batch.blind
-        self._inputs[:, batch.slots] = torch.stack([batch.ids, batch.positions, batch.see, hidden]).int()
-        vocab_size = self.config.model.vocab_size
-        out = torch.empty(len(batch.wanted), vocab_size, dtype=self.dtype, device=self.device)
-        for group in self._groups(sorted(self._texts(batch), key=lambda text: len(text.ids)), _LOGITS // vocab_size):
-            for text, logits in zip(group, self._run(group, batch), strict=True):
-                wanted = torch.isin(batch.wanted, text.rows)
-                out[wanted] = logits[text.places[batch.wanted[wanted] - text.rows[0]]].to(out.dtype)
-        return out
-
-    def copy_slots(self, pairs: Tensor) -> None:
-        self._inputs[:, pairs[1]] = self._inputs[:, pairs[0]]
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return hidden
-
     def embed(self, ids: Tensor) -> Tensor:
         table: Any = self._module.table()
-        with self._running():
-            return table(self.upload(ids))
+        return table(upload(ids, self.device))
+
+    def describe(self) -> str:
+        size = sum(each.nbytes for each in self.model.parameters())
+        return (
+            f"{self.device} in {self.config.options.dtype} as a torch module of {gib(size)}. This is the slow path: it "
+            "has no K/V cache, and none of our kernels"
+        )
 
     def set_asleep(self, asleep: bool) -> None:
-        """A module of the user's own stays where it is, since it may be the one in training."""
-        if getattr(self.config.model.architecture, "module", None) is None:
-            super().set_asleep(asleep)
+        if self._is_ours and self.device.type == "cuda":
+            self.model.to("cpu" if asleep else self.device)
+            torch.cuda.empty_cache()
 
     def close(self) -> None:
         vars(self).pop("_module", None)
         super().close()
-
-    def _load(self, config: Config, shard: Shard) -> Any:
-        self._module = Module(load_module(config.model, self.device, self.dtype))
-        return self._module.module
 
     def _texts(self, batch: Batch) -> Iterator[_Text]:
         """Of the requests that predict something."""
@@ -94,8 +103,8 @@ class ModuleRunner(Runner):
             slots = (batch.page_table[owner, :, None] * size + torch.arange(size)).flatten()
             places = batch.anchors[rows]  # a row's anchor is its place, except in a self-conditioned model
             length = max(int(batch.see[rows].max()), int(places.max()) + 1)
-            ids, positions, see, hidden = self._inputs[:, slots[:length]].long()
-            yield _Text(ids, positions, see, hidden, rows, places)
+            ids, positions, see, blind = self._inputs[:, slots[:length]].long()
+            yield _Text(ids, positions, see, blind, rows, places)
 
     def _groups(self, texts: list[_Text], most_tokens: int) -> Iterator[list[_Text]]:
         """Neighbours in length that can share a call, and whose padding would be less than they are."""
@@ -115,14 +124,14 @@ class ModuleRunner(Runner):
     def _is_plain(self, text: _Text) -> bool:
         """Whether the module's own attention is the one wanted."""
         own = torch.arange(1, len(text.ids) + 1) if self._module.is_causal else len(text.ids)
-        return bool(((text.see == own) & (text.hidden < 0)).all())
+        return bool(((text.see == own) & (text.blind < 0)).all())
 
     def _run(self, texts: list[_Text], batch: Batch) -> Tensor:
-        ids, positions, see, hidden = (pad_sequence([text[part] for text in texts], True) for part in range(4))
+        ids, positions, see, blind = (pad_sequence([text[part] for text in texts], True) for part in range(4))
         keys, more = torch.arange(ids.shape[1]), dict[str, Tensor]()
         real = keys < torch.tensor([len(text.ids) for text in texts])[:, None]
         if not self._is_plain(texts[0]):
-            visible = (keys < see[..., None]) & (keys != hidden[..., None])
+            visible = (keys < see[..., None]) & (keys != blind[..., None])
             more["attention_mask"] = self._module.mask(visible | ~real[..., None])
         elif not real.all():
             more["attention_mask"] = real.long().to(self.device)

@@ -1,83 +1,79 @@
 """How many pages the pool gets."""
 
+from typing import TYPE_CHECKING
+
+import numpy as np
 import torch
 
-from diffulex.contract.engine_options import MAX_BLOCK_SIZE, EngineOptions
+from diffulex.contract.engine_options import MAX_BLOCK_SIZE
 from diffulex.contract.errors import UsageError
-from diffulex.engine.run.graphs import BUCKETS
-from diffulex.engine.run.runner import Runner
+from diffulex.devices import available_ram
+from diffulex.engine.work import Soft, Work
 from diffulex.kernels.batch import Batch
 from diffulex.kernels.pool import page_bytes
-from diffulex.kernels.sampling import Sampler
+from diffulex.kernels.sampling import SETTINGS, Settings
+
+if TYPE_CHECKING:
+    from diffulex.engine.run.decoder_runner import DecoderRunner
 
 _CPU_SHARE = 0.25
 """Of the available memory. The machine has other work, and pages cost nothing until they are used."""
+_GPU_HEADROOM = 2**30
+"""Bytes left free on a card that others fill, for what CUDA allocates by itself: graphs, kernels and workspaces."""
+COSTLIEST = Settings(1.0, top_p=0.9, margin=True, entropy=True, drawn=True, best=2, probs=True, scored=0)
 
 
-def allocate_pool(runner: Runner, sampler: Sampler, options: EngineOptions) -> int:
-    """Size and allocate the runner's pool, record its graphs, and return the number of pages."""
-    on_cuda = runner.device.type == "cuda"
-    graphs = on_cuda and runner.ops.capturable and not options.enforce_eager
+def usable_memory(device: torch.device, utilization: float) -> int:
+    """Bytes: on a GPU all that the engine may hold, what it holds now included; on a CPU what is available."""
+    if device.type != "cuda":
+        return available_ram()
+    free, total = torch.cuda.mem_get_info(device)
+    return min(int(total * utilization), free + torch.cuda.memory_reserved(device) - _GPU_HEADROOM)
+
+
+def open_pool(runner: "DecoderRunner", graphs: bool) -> int:
+    """Size and allocate the pool on every rank, and give the number of pages."""
+    on_cuda, options = runner.device.type == "cuda", runner.config.options
     size = page_bytes(runner.model.attention_shapes, options.page_size, runner.dtype, options.kv_cache_dtype)
     num_pages = options.num_pages
     if num_pages is None:
         request = -(-runner.max_keys // options.page_size)
         if on_cuda:
-            fit = _spare_gpu_memory(runner, sampler, options, graphs) // size - 1
+            fit = _spare_gpu_memory(runner, graphs) // size - 1
         else:
-            available = runner.usable_memory(options.gpu_memory_utilization) // size - 1
+            available = runner.on_ranks("usable_memory") // size - 1
             fit = max(int(available * _CPU_SHARE), min(request, available))
         if fit < 1:
             advice = "Lower max_model_len or max_num_batched_tokens, or raise gpu_memory_utilization."
             raise UsageError(f"No memory is left for K/V on {runner.device}. {advice if on_cuda else ''}".strip())
         num_pages = min(fit, request * options.max_num_reqs)
     try:
-        runner.allocate(num_pages, options.page_size)
+        runner.on_ranks("allocate", num_pages, options.page_size)
     except RuntimeError as error:
         if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
             raise
         needs = f"{num_pages} pages of K/V need {num_pages * size / 2**30:.1f} GiB"
         raise UsageError(f"{needs}, more than {runner.device} has free. Lower num_pages.") from error
-    if graphs:
-        runner.capture()
     return num_pages
 
 
-@torch.inference_mode()
-def _spare_gpu_memory(runner: Runner, sampler: Sampler, options: EngineOptions, graphs: bool) -> int:
+def _spare_gpu_memory(runner: "DecoderRunner", graphs: bool) -> int:
     """The bytes that the engine may still take beside the largest step."""
-    device = runner.device
+    device, options = runner.device, runner.config.options
     # A span that can't be split runs alone, even beyond the token budget.
     # A self-conditioned model's context is causal and can be, however long it is.
     longest = MAX_BLOCK_SIZE if runner.config.model.self_conditioned else runner.max_keys
-    rows = max(options.max_num_batched_tokens, longest)
-    runner.allocate(0, options.page_size)
+    runner.on_ranks("allocate", 0, options.page_size)
     torch.cuda.reset_peak_memory_stats(device)
     resting = torch.cuda.memory_reserved(device)
-    hidden = runner.forward(_largest_batch(runner, rows, options.page_size))
-    # Graphs keep working memory of their own.
-    for_graphs = (torch.cuda.max_memory_reserved(device) - resting) * min(1, BUCKETS[-1] / rows) if graphs else 0
-    # The scratch page made these rows meaningless, and perhaps NaN.
-    sampler.worst_case(runner, torch.zeros_like(hidden))
-    torch.cuda.synchronize(device)
-    allowed = runner.usable_memory(options.gpu_memory_utilization)
-    return int(allowed - torch.cuda.max_memory_reserved(device) - for_graphs)
+    runner.launch(_largest_work(max(options.max_num_batched_tokens, longest), options.page_size)).wait()
+    peak = torch.cuda.max_memory_reserved(device)
+    return int(runner.on_ranks("usable_memory") - peak - graphs * (peak - resting))  # graphs have memory of their own
 
 
-def _largest_batch(runner: Runner, rows: int, page_size: int) -> Batch:
+def _largest_work(rows: int, page_size: int) -> Work:
     """One request with every row soft, wanted and visible. All its pages are the scratch page of an empty pool."""
-    positions = torch.arange(rows)
-    return Batch(
-        ids=torch.zeros_like(positions),
-        positions=positions,
-        slots=positions % page_size,
-        see=torch.full_like(positions, rows),
-        anchors=positions,
-        starts=torch.tensor([0, rows]),
-        page_table=positions.new_zeros(1, -(-rows // page_size)),
-        wanted=positions,
-        page_size=page_size,
-        max_keys=rows,
-        soft=torch.zeros(rows, runner.config.model.hidden_size, dtype=runner.dtype, device=runner.device),
-        is_soft=torch.ones(rows, dtype=torch.bool),
-    )
+    batch = Batch.of_text(torch.zeros(rows, dtype=torch.int64), causal=False)
+    batch.slots, batch.page_size = batch.positions % page_size, page_size
+    batch.page_table, batch.is_soft = batch.ids.new_zeros(1, -(-rows // page_size)), torch.ones(rows, dtype=torch.bool)
+    return Work(batch, np.array([COSTLIEST] * rows, SETTINGS), soft=Soft(np.zeros((rows, 2, 2), np.float32), []))

@@ -1,36 +1,17 @@
 """Reads hidden states and attention weights out of one forward, whichever kernels run it."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from diffulex.engine.work import Ask, Seen
 from diffulex.kernels import Attention, HeadNorms, Pool, Rotation
 from diffulex.kernels.batch import Batch
 from diffulex.models.decoder import Decoder
 
 _SCORES = 2**24
 """Attention scores that are on the device at once."""
-
-
-class Ask(NamedTuple):
-    """What is wanted of some rows of one span. Layers are numbered as in transformers' outputs."""
-
-    span: int
-    rows: Tensor
-    """Of the batch, on the CPU."""
-    hidden_states: frozenset[int]
-    attentions: frozenset[int]
-
-
-class Seen(NamedTuple):
-    """By layer, in float32 on the CPU."""
-
-    hidden_states: dict[int, Tensor]
-    """[rows, hidden_size]"""
-    attentions: dict[int, Tensor]
-    """[heads, rows, keys]"""
 
 
 class Probe(Attention):

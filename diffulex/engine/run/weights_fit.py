@@ -1,56 +1,13 @@
 """Whether the weights fit the device, which is known before any is read."""
 
-import contextlib
-from collections.abc import Iterator
-from pathlib import Path
-
 import psutil
 import torch
 
 from diffulex.config import Config
+from diffulex.console.terminal import gib
 from diffulex.contract.errors import UsageError
-from diffulex.kernels import Matrix
+from diffulex.devices import available_ram
 from diffulex.models.inspected import ModelInfo
-
-_CGROUP = Path("/sys/fs/cgroup")
-
-
-def available_ram() -> int:
-    """Bytes, within the limit of a container or of a cluster's job."""
-    available: int = psutil.virtual_memory().available
-    own = Path("/proc/self/cgroup")
-    for line in own.read_text().splitlines() if own.exists() else ():
-        _, controllers, path = line.split(":", 2)
-        if controllers in ("", "memory"):  # version 2 has one tree, and version 1 a tree for each controller
-            name = "memory.limit_in_bytes" if controllers else "memory.max"
-            for group in (Path(path), *Path(path).parents):
-                file = _CGROUP / controllers / group.relative_to("/") / name
-                if file.exists() and (limit := file.read_text().strip()).isdecimal():
-                    available = min(available, max(0, int(limit) - psutil.Process().memory_info().rss))
-    return available
-
-
-@contextlib.contextmanager
-def advising(remedy: str) -> Iterator[None]:
-    """If the device runs out of memory meanwhile, the error starts with what to do."""
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        if error.__cause__ is not None:  # it has its advice already
-            raise
-        raise torch.OutOfMemoryError(f"The GPU ran out of memory. {remedy}\n{error}") from error
-
-
-def gib(size: float) -> str:
-    power, unit = (30, "GiB") if size >= 2**30 else (20, "MiB") if size >= 2**17 else (10, "KiB")
-    return f"{size / 2**power:.1f} {unit}"
-
-
-def describe_weights(model: torch.nn.Module) -> str:
-    """The size of the matrices that this rank holds, and their formats where they are quantised."""
-    matrices = [module for module in model.modules() if isinstance(module, Matrix)]
-    kinds = " and ".join(sorted({matrix.format.kind for matrix in matrices if not matrix.format.is_float}))
-    return f"{gib(sum(matrix.nbytes for matrix in matrices))} for {f'{kinds} weights'.strip()}"
 
 
 def weight_bytes(info: ModelInfo, dtype: str, quantization: str | None = None) -> int:
@@ -69,7 +26,7 @@ def check_weights_fit(config: Config, copies: int = 1) -> None:
     device, ranks = torch.device(str(options.device)), options.tensor_parallel_size
     whole, sharers = weight_bytes(info, str(options.dtype), options.quantization), ranks if device.type == "cuda" else 1
     needed, free = whole * copies // sharers, _free(device)
-    if needed <= free or getattr(info.architecture, "module", None) is not None:  # the user's is loaded already
+    if needed <= free:
         return
     held = info.scheme.name if info.scheme else options.quantization or options.dtype
     halved, quartered = weight_bytes(info, "bfloat16"), weight_bytes(info, "bfloat16", "int8")

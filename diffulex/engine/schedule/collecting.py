@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from diffulex.console.terminal import gib
 from diffulex.contract import sequence
 from diffulex.contract.errors import UsageError
 from diffulex.contract.outputs import Activations
 from diffulex.contract.strategy import Forward, Strategy
-from diffulex.engine.run.probe import Ask, Seen
-from diffulex.engine.run.weights_fit import gib
 from diffulex.engine.schedule.span import Span, rows_from
+from diffulex.engine.work import Ask, Seen
 from diffulex.models.architecture import Architecture
 
 _ADVICE = "Ask for fewer layers, lower max_tokens or max_nfe, or raise max_activations_gib."
@@ -34,6 +34,7 @@ class Collector:
         self._attentions = _layers("output_attentions", params.output_attentions, depth)
         self._limit, self._held = params.max_activations_gib * 2**30, 0
         self._final = 0
+        self._rebuilt = 0  # until the next step, the positions below are computed only because their K/V were lost
         self._earlier: list[tuple[list[int], Seen]] = []  # of plans that only stored K/V
         self._parts: list[tuple[list[int], Seen]] = []  # of the plan that is under way
         heads = sum(model.layers[layer].attention.heads for layer in self._attentions.values())
@@ -62,19 +63,20 @@ class Collector:
         self._final = max(self._final, span.forward.final)
         if not _is_step(span.forward):
             return None
-        step, self._earlier = self._joined(self._earlier, span), []
+        step, self._earlier, self._rebuilt = self._joined(self._earlier, span), [], 0
         self._held += sum(tensor.nbytes for tensor in (*step.hidden_states.values(), *step.attentions.values()))
         if self._held > self._limit:
             return f"Its activations take {gib(self._held)} at step {step.step}, over {gib(self._limit)}. {_ADVICE}"
         self.steps.append(step)
         return None
 
-    def preempt(self) -> None:
-        self._parts = []
+    def preempt(self, start: int) -> None:
+        """`start` is that of the plan which the request would have made next."""
+        self._parts, self._rebuilt = [], max(self._rebuilt, start)
 
     def _positions(self, span: Span) -> list[int]:
         end = span.forward.end if _is_step(span.forward) else span.forward.final
-        fresh = {position for position in span.stored if self._final <= position < end}
+        fresh = {position for position in span.stored if max(self._final, self._rebuilt) <= position < end}
         return sorted(fresh.union(max(0, position - span.shift) for position in span.predict))
 
     @torch.inference_mode(False)  # or a probe couldn't be trained on them

@@ -1,78 +1,77 @@
-"""Lays the spans of a model call side by side as one batch."""
+"""Lays the spans of a launch side by side as one batch."""
 
+import itertools
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from diffulex.engine.run.runner import Runner
-from diffulex.engine.run.soft import add_soft_inputs
 from diffulex.engine.schedule.span import Span
+from diffulex.engine.work import Soft
 from diffulex.kernels.batch import Batch, Indices
 from diffulex.models.adapters import OWN
 
 
-def flatten(spans: dict[Span, "array[int]"], page_size: int, scratch_page: int, runner: Runner) -> Batch:
-    """Each span comes with its request's pages, and after its parent."""
-    ids, see, scattered = array("q"), array("q"), dict[int, Sequence[int]]()
-    predicted, unstored, sizes = list[int](), list[int](), list[int]()
-    tables, padding = array("q"), array("q", [scratch_page]) * max(map(len, spans.values()))
-    for span, pages in spans.items():
-        rows, inputs, first = span.rows, span.inputs, len(ids)
-        if isinstance(rows, range):
-            ids += inputs.ids[rows.start : rows.stop]
-            see += inputs.see[rows.start : rows.stop]
-            if span.stored is not rows:
-                unstored += range(first, len(ids) - len(span.stored))
-            predicted += span.predict
-            offset = first - rows.start - span.shift
-        else:
-            ids.extend(inputs.ids[row] for row in rows)
-            see.extend(inputs.see[row] for row in rows)
-            index = {row: first + count for count, row in enumerate(rows)}
-            unstored += [index[row] for row in index.keys() - span.stored]
-            predicted += [index[max(0, position - span.shift)] for position in span.predict]
-            offset, scattered[first] = 0, rows
-        tables += pages
-        tables += padding[len(pages) :]
-        anchor = span.forward.end if span.forward.anchor is None else span.forward.anchor
-        sizes += first, len(rows), rows[0], len(span.predict), offset, anchor
-    firsts, lengths, lowest, counts, offsets, anchors = np.array(sizes, np.int64).reshape(len(spans), -1).T
-    owner = np.repeat(np.arange(len(spans)), lengths)
-    positions = np.arange(len(ids)) + (lowest - firsts)[owner]
-    for first, rows in scattered.items():
-        positions[first : first + len(rows)] = rows
-    table, scratch_slot = np.frombuffer(tables, np.int64).reshape(len(spans), -1), scratch_page * page_size
-    if any(span.parent is not None for span in spans):
-        table, page_size = _table_of_slots(list(spans), table, page_size), 1
-    columns = positions // page_size
-    slots = (table[owner, columns] - columns) * page_size + positions
-    slots[unstored] = scratch_slot
-    key_bounds = np.frombuffer(see, np.int64)
-    wanted = np.fromiter(predicted, np.int64, len(predicted)) + np.repeat(offsets, counts)
+def flatten(
+    spans: list[Span], pages: "list[array[int]]", page_size: int, scratch_page: int
+) -> tuple[Batch, Indices, Soft | None]:
+    """Each span comes after its parent, and with its request's pages. Also gives where each prediction is listed.
+
+    Plain spans, which most are, take no Python of their own. The others are laid out as if they were, and then mended.
+    """
+    lowest, lengths, unstored, shifts, anchors = _joined([span.shape for span in spans]).reshape(len(spans), -1).T
+    counts = np.array([*map(len, predicted := [span.predict for span in spans])])
+    starts, owner = np.append(0, lengths.cumsum()), np.repeat(np.arange(len(spans)), lengths)
+    firsts, listed = starts[:-1], _joined(predicted)
+    within = np.arange(starts[-1]) - firsts[owner]
+    positions, is_stored = within + lowest[owner], within >= unstored[owner]
+    # Position 0 has no row before it.
+    wanted = np.maximum(listed - np.repeat(lowest + shifts, counts), 0) + np.repeat(firsts, counts)
+    widths = np.array([*map(len, pages)])
+    table = np.full((len(spans), widths.max()), scratch_page)
+    table[np.arange(table.shape[1]) < widths[:, None]] = _joined(pages)
+
+    others = [index for index, span in enumerate(spans) if not span.is_plain]
+    unusual, scratch_slot = {spans[index]: int(firsts[index]) for index in others}, scratch_page * page_size
+    for index, end in zip(others, counts.cumsum()[others].tolist(), strict=True):
+        span, rows, its = spans[index], slice(*starts[index : index + 2]), slice(end - counts[index], end)
+        if not isinstance(span.rows, range):
+            positions[rows], is_stored[rows] = span.rows, np.isin(span.rows, span.stored)
+            wanted[its] = rows.start + np.searchsorted(span.rows, listed[its] - span.shift)
+        if span.draw:
+            listed[its] = span.forward.listed
+    if any(span.parent for span in unusual):
+        table, page_size = _table_of_slots(spans, table, page_size), 1
+    columns, see = positions // page_size, _joined([span.see for span in spans])
     batch = Batch(
-        ids=torch.from_numpy(np.frombuffer(ids, np.int64)),
+        ids=torch.from_numpy(_joined([span.ids for span in spans])),
         positions=torch.from_numpy(positions),
-        slots=torch.from_numpy(slots),
-        see=torch.from_numpy(key_bounds),
+        slots=torch.from_numpy(
+            np.where(is_stored, (table[owner, columns] - columns) * page_size + positions, scratch_slot)
+        ),
+        see=torch.from_numpy(see),
         anchors=torch.from_numpy(np.minimum(positions, anchors[owner])),
-        starts=torch.from_numpy(np.append(firsts, len(ids))),
+        starts=torch.from_numpy(starts),
         page_table=torch.from_numpy(table),
-        wanted=torch.from_numpy(np.maximum(wanted, np.repeat(firsts, counts))),  # position 0 has no row before it
+        wanted=torch.from_numpy(wanted),
         page_size=page_size,
-        max_keys=int(key_bounds.max()),
+        max_keys=int(see.max()),
     )
-    _add_unusual_rows(batch, list(spans), firsts.tolist())
-    if runner.slots:
-        _add_adapters(batch, list(spans))
-    add_soft_inputs(batch, list(spans), firsts.tolist(), runner)
-    return batch
+    _add_turned_and_blind(batch, unusual)
+    _add_adapters(batch, unusual)
+    return batch, listed, _soft(batch, unusual)
 
 
 def slots_of(pages: Indices, page_size: int) -> Indices:
     """The slots of these pages, in order along the last axis."""
     return (pages[..., None] * page_size + np.arange(page_size)).reshape(*pages.shape[:-1], -1)
+
+
+def _joined(buffers: Iterable[Any]) -> Indices:
+    return np.frombuffer(bytearray().join(buffers), np.int64)
 
 
 def _table_of_slots(spans: list[Span], pages: Indices, page_size: int) -> Indices:
@@ -84,28 +83,52 @@ def _table_of_slots(spans: list[Span], pages: Indices, page_size: int) -> Indice
     return table
 
 
-def _add_unusual_rows(batch: Batch, spans: list[Span], firsts: list[int]) -> None:
+def _add_turned_and_blind(batch: Batch, firsts: dict[Span, int]) -> None:
     found = [
-        (first + count, *span.inputs.unusual[row])
-        for span, first in zip(spans, firsts, strict=True)
+        (index, *span.inputs.unusual[row])
+        for span, first in firsts.items()
         if span.inputs.unusual
-        for count, row in enumerate(span.rows)
+        for index, row in enumerate(span.rows, first)
         if row in span.inputs.unusual
     ]
     if found:
-        rows, position_ids, hidden = torch.tensor(found).T
+        rows, position_ids, blind = torch.tensor(found).T
         batch.positions = batch.positions.index_put((rows,), position_ids)
-        if (hidden >= 0).any():
-            batch.blind = torch.full_like(batch.ids, -1).index_put_((rows,), hidden)
+        if (blind >= 0).any():
+            batch.blind = torch.full_like(batch.ids, -1).index_put_((rows,), blind)
 
 
-def _add_adapters(batch: Batch, spans: list[Span]) -> None:
-    slots = array("q")
-    for span in spans:
-        rows, own = span.rows, span.inputs.adapters
-        if not own:
-            slots += array("q", [OWN]) * len(rows)
-        else:
-            slots.extend(own[rows.start : rows.stop] if isinstance(rows, range) else (own[row] for row in rows))
-    if slots.count(OWN) < len(slots):
-        batch.adapters = torch.from_numpy(np.frombuffer(slots, np.int64))
+def _add_adapters(batch: Batch, firsts: dict[Span, int]) -> None:
+    if switching := [span for span in firsts if span.inputs.adapters]:
+        slots = np.full(len(batch.ids), OWN)
+        for span in switching:
+            slots[firsts[span] : firsts[span] + len(span.rows)] = span.share_of(span.inputs.adapters)
+        batch.adapters = torch.from_numpy(slots) if (slots != OWN).any() else None
+
+
+def _soft(batch: Batch, firsts: dict[Span, int]) -> Soft | None:
+    blends: dict[int, Sequence[tuple[int, float]]] = {}
+    given: dict[torch.device, tuple[list[int], list[Tensor]]] = {}
+    for span, first in firsts.items():
+        if (embeds := span.forward.embeds) is None:
+            continue
+        row_of = dict(zip(span.rows, itertools.count(first)))
+        if not isinstance(embeds.vectors, Tensor):
+            pairs = zip(embeds.positions, embeds.vectors, strict=True)
+            blends |= {row_of[position]: blend for position, blend in pairs if position in row_of}
+        elif inside := [index for index, position in enumerate(embeds.positions) if position in row_of]:
+            rows, vectors = given.setdefault(embeds.vectors.device, ([], []))
+            rows += [row_of[embeds.positions[index]] for index in inside]
+            vectors.append(embeds.vectors if len(inside) == len(embeds.positions) else embeds.vectors[inside])
+    if not (blends or given):
+        return None
+    batch.is_soft = torch.zeros(len(batch.ids), dtype=torch.bool)
+    batch.is_soft[torch.tensor([*blends, *(row for rows, _ in given.values() for row in rows)])] = True
+    table = None
+    if blends:
+        widths = np.zeros(len(batch.ids), np.int64)
+        widths[[*blends]] = [*map(len, blends.values())]
+        table = np.zeros((len(widths), max(1, widths.max()), 2), np.float32)
+        pairs_in_order = [pair for row in sorted(blends) for pair in blends[row]]
+        table[np.arange(table.shape[1]) < widths[:, None]] = np.array(pairs_in_order, np.float32).reshape(-1, 2)
+    return Soft(table, [(torch.tensor(rows), torch.cat(vectors)) for rows, vectors in given.values()])

@@ -1,78 +1,21 @@
 """Checks a request completely before anything is queued."""
 
 import itertools
-import logging
 import operator
-import traceback
 from collections.abc import Collection, Hashable
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from diffulex.config import Config
 from diffulex.contract.engine_options import MAX_BLOCK_SIZE
-from diffulex.contract.errors import StrategyError, UsageError
-from diffulex.contract.outputs import Output
+from diffulex.contract.errors import UsageError
 from diffulex.contract.params import SamplingParams, each_answer
-from diffulex.contract.sequence import Sample, Sequence
+from diffulex.contract.sequence import Sequence
 from diffulex.contract.strategy import Strategy
+from diffulex.engine.schedule import needs
 from diffulex.engine.schedule.collecting import Collector
+from diffulex.engine.schedule.job import Job
 from diffulex.plugins import registry
 from diffulex.text.prompts import Prompt, encode_gapped, with_suffix
-
-logger = logging.getLogger("diffulex")
-
-
-@dataclass
-class Job:
-    """A request that is known to fit. Its generator is seeded, so a copy gives the same tokens anywhere."""
-
-    id: int
-    seq: Sequence
-    strategy: Strategy[Any]
-    strategy_name: str
-    """Of the user's class, even where something has wrapped it."""
-    group: Hashable
-    """Requests that have the same share one turn."""
-    watched: bool = True
-    """Its caller reads the output before it ends."""
-    extent: int = 0
-    """No forward ends past this position."""
-    branch_rows: int = 0
-    """No plan's branches have more rows."""
-    speculative_steps: int = 0
-    collector: Collector | None = None
-    """If the request asks for activations."""
-    error: str | None = None
-    """Why the request fails at once, if its strategy couldn't give an extent."""
-
-    def new_output(self) -> Output:
-        seq, holes = self.seq, len(self.seq.holes)
-        given = seq.limit - holes if holes else seq.prompt_len
-        samples: list[Sample] | None = None if seq.samples is None else []
-        output = Output(self.id, given, max_tokens=holes or seq.params.max_tokens, trace=seq.trace, samples=samples)
-        output.gapped_prompt = seq.draft(0) if holes else None
-        return output
-
-    def blame(self, error: Exception) -> str:
-        """The request's error, for an exception from its strategy."""
-        logger.debug("The strategy's traceback:", exc_info=error)
-        cause = str(error) if isinstance(error, StrategyError) else f"{type(error).__name__}: {error}"
-        if isinstance(error, KeyError) and str(error).isdecimal():
-            cause += ". A prediction holds only the predicted positions, and only the parts that `wants` asks for."
-        return f"The strategy {self.strategy_name} is at fault{_place_of(error)}. {cause}"
-
-
-def _place_of(error: Exception) -> str:
-    """The last line of the user's own package. Its folder is left out, since a server's clients read this."""
-    own, place = None, ""
-    for frame, line in traceback.walk_tb(error.__traceback__):
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if own is None and package != "diffulex":
-            own = package
-        if package == own:
-            place = f", in {Path(frame.f_code.co_filename).name}, line {line}"
-    return place
 
 
 def require_infilling(strategy: Strategy[Any]) -> None:
@@ -155,8 +98,6 @@ class Intake:
             job.error = job.blame(error)
         self._check_fit(job)
         if params.output_hidden_states or params.output_attentions:
-            if model.offers is not None:
-                raise UsageError("A torch module of your own gives no activations. Put hooks on the module instead.")
             job.collector = Collector(seq, strategy, job.extent, model.architecture)
             job.speculative_steps = 0  # most guesses are dropped, and their activations would be made for nothing
         return job
@@ -170,9 +111,7 @@ class Intake:
             )
 
     def _check_fit(self, job: Job) -> None:
-        model = self._config.model
-        if model.offers is not None and job.extent > model.max_positions:  # it may have no embedding for more
-            raise UsageError(f"The last block would end at {job.extent}, past the model's {model.max_positions}.")
+        needs.check_request(job.seq, job.extent)
         if job.extent > self._config.max_model_len + MAX_BLOCK_SIZE:
             raise UsageError(f"The last block would end at {job.extent}, over {MAX_BLOCK_SIZE} past max_model_len.")
         page_size, seq = self._config.options.page_size, job.seq

@@ -11,10 +11,9 @@ from typing import Any
 from torch import Tensor
 
 from diffulex.contract.errors import StrategyError
-from diffulex.contract.facts import ModelFacts, Need
 from diffulex.contract.sequence import Sequence
 from diffulex.contract.strategy import Embeds, Forward, Hook, Wants
-from diffulex.engine.schedule.intake import Job
+from diffulex.engine.schedule.job import Job
 from diffulex.engine.schedule.span import shift_of
 
 Rows = tuple["array[int]", "array[int]"]
@@ -24,12 +23,23 @@ _WHOLE = (int, numbers.Integral)
 _LISTS = (list, range, tuple, abc.Sequence)
 """The abstract classes come last, since asking them is slow."""
 
-Outline = tuple[int, int, int, int]
-"""A plain plan's `start`, `end`, `see` and `final`."""
+_FREE_PARTS = ("start", "end", "see", "final", "predict", "wants")
+_rare_parts = operator.attrgetter(
+    *(field.name for field in dataclasses.fields(Forward) if field.name not in _FREE_PARTS)
+)
+_UNUSED = _rare_parts(Forward(0, 0, 0))
+outline_of = operator.attrgetter(*(field.name for field in dataclasses.fields(Forward) if field.name != "predict"))
+"""All of a plan but the positions that it predicts."""
 
-_PLAIN = {"start", "end", "see", "final", "predict", "wants"}
-_rare_parts = operator.attrgetter(*(field.name for field in dataclasses.fields(Forward) if field.name not in _PLAIN))
-_UNUSED = _rare_parts(Forward)
+
+def can_repeat(forward: Forward) -> bool:
+    """Whether a checked plan's outline says all about it: it has no part that could change in place, or be stale."""
+    return (
+        type(forward.see) is int
+        and forward.see <= forward.end
+        and forward.wants.logprob_of is None
+        and all(map(operator.is_, _rare_parts(forward), _UNUSED))
+    )
 
 
 def checked_plan(forward: Forward, seq: Sequence, job: Job, computed: int, final: int, shift: int) -> list[Rows]:
@@ -60,42 +70,6 @@ def checked_plan(forward: Forward, seq: Sequence, job: Job, computed: int, final
     return found
 
 
-def outline_of(forward: Forward) -> Outline | None:
-    """None unless the plan is plain: it feeds the sequence's own tokens, which all see the same keys, and no more."""
-    if type(forward) is not Forward or not all(map(operator.is_, _rare_parts(forward), _UNUSED)):
-        return None
-    start, end, see, final = forward.start, forward.end, forward.see, forward.final
-    if type(see) is int and type(start) is type(end) is type(final) is int and see <= end:
-        return start, end, see, final
-    return None
-
-
-def checked_repeat(forward: Forward, seq: Sequence, first: int, shift: int) -> "array[int]":
-    """The ids from `first` on, of a plan with the last one's outline. Most plans are such, and little can be wrong."""
-    _check_predict(forward, seq, shift)
-    _check_wants(forward.wants, len(forward.predict), seq)
-    return _array("tokens", seq.tokens[first : forward.end])
-
-
-def check_module_can_run(forward: Forward, see: "array[int]", model: ModelFacts) -> None:
-    """`see` is that of every position, as last fed. The module computes all that the span reads again."""
-    start, end = forward.start, forward.end
-    needs: set[Need] = {"mask"}
-    if not forward.hide and set(see[:end]) == {end}:
-        needs = {"full"}
-    elif not forward.hide and see[:end] == array("q", range(1, end + 1)):
-        needs = {"causal"}
-    asked: dict[Need, bool] = {
-        "stale": forward.rows is not None or max(see[start:end]) > end or max(see[:start], default=0) > start,
-        "positions": forward.position_ids is not None,
-        "soft": forward.embeds is not None,
-    }
-    if forward.wants.embedding or forward.anchor is not None:
-        raise StrategyError("It wants an `anchor` or an expected embedding, which no torch module gives.")
-    if lacking := model.lacks(needs | {need for need in asked if asked[need]}):
-        raise StrategyError(f"Its plan needs {lacking}, which {model.name} lacks as a torch module.")
-
-
 def _checked_span(forward: Forward, seq: Sequence, extent: int, computed: int, final: int, shift: int) -> Rows:
     start, end = forward.start, forward.end
     if not (type(start) is type(end) is type(forward.final) is int and type(forward.adapter) is bool):
@@ -117,7 +91,9 @@ def _checked_span(forward: Forward, seq: Sequence, extent: int, computed: int, f
         _within("see", {*see}, 1, max(end, computed) + 1)
     if forward.alignment not in (None, "shift", "no_shift"):
         raise StrategyError(f"It has the unknown alignment {forward.alignment!r}.")
-    _check_predict(forward, seq, shift)
+    shift = shift_of(forward, shift)
+    # A gap at the very start has no row before it, and is read from its own.
+    _within("predict", _listed("predict", forward.predict), min(shift, seq.prompt_len), forward.end + shift)
     if forward.predict_as is not None:
         _within("predict_as", _listed("predict_as", forward.predict_as), 0, extent + 1)
         if not len({*forward.predict_as}) == len(forward.predict_as) == len(forward.predict):
@@ -133,12 +109,6 @@ def _checked_span(forward: Forward, seq: Sequence, extent: int, computed: int, f
     if not (forward.anchor is forward.embeds is forward.rows is forward.position_ids is forward.hide is None):
         _check_extras(forward, seq, see, computed, final)
     return ids, see
-
-
-def _check_predict(forward: Forward, seq: Sequence, shift: int) -> None:
-    shift = shift_of(forward, shift)
-    # A gap at the very start has no row before it, and is read from its own.
-    _within("predict", _listed("predict", forward.predict), min(shift, seq.prompt_len), forward.end + shift)
 
 
 def _check_extras(forward: Forward, seq: Sequence, see: "array[int]", computed: int, final: int) -> None:

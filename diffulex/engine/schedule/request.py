@@ -1,47 +1,38 @@
-"""One request inside the engine: its decoding, its pages, and its ending."""
+"""One request inside the engine: its course, its pages, and its ending."""
 
 import logging
-import math
 from array import array
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from diffulex.contract.errors import StrategyError
 from diffulex.contract.outputs import FinishReason
-from diffulex.contract.strategy import Forward, Prediction
+from diffulex.contract.strategy import Prediction
 from diffulex.engine.schedule import speculation
-from diffulex.engine.schedule.decoding import Decoding, Step
-from diffulex.engine.schedule.intake import Job
+from diffulex.engine.schedule.course import Course, NotFiniteError, Step
+from diffulex.engine.schedule.job import Job
 from diffulex.engine.schedule.pages import PrefixKeys
-from diffulex.engine.schedule.span import AdapterSlots, Span
+from diffulex.engine.schedule.span import Span
+from diffulex.engine.work import AdapterSlots
 from diffulex.text.stopping import Decode, Stopper
 
 logger = logging.getLogger("diffulex")
-
-
-class Piece(NamedTuple):
-    """A request's share of one model call."""
-
-    request: "Request"
-    step: Step
-    is_last: bool
-    """It is all that is left of the plan, and not only the first part of a long span."""
-    guesses: list[Step]
 
 
 class Request:
     """Whatever the strategy raises fails this request alone."""
 
     def __init__(self, job: Job, decode: Decode, page_size: int, shift: int, slots: AdapterSlots) -> None:
-        self.decoding = Decoding(job, shift, slots)
+        self.course = Course(job, shift, slots)
         self.output = job.new_output()
         self.group = job.group
         self.pages = array("q")
         self.lent = array("q")
-        """The pages of its branches and guesses, which it holds for one model call."""
+        """The pages of its branches and guesses, which it holds for one launch."""
         self.prefix = PrefixKeys(page_size)
         self.published = 0
         """The pages below have been offered to the prefix cache."""
+        self.rebuilt_at = -1
+        """Its steps when a change to the model last cost it its K/V."""
         self.speculative_steps = job.speculative_steps
         self.collector = job.collector
         self._watched, self._blame = job.watched, job.blame
@@ -52,61 +43,55 @@ class Request:
             self.fail(job.error)
             return
         try:
-            self.decoding.state = job.strategy.start(job.seq)
+            self.course.state = job.strategy.start(job.seq)
         except Exception as error:
             self.fail(self._blame(error))
 
-    def plan(self) -> Forward | None:
-        """The forward that the request is at, or None if it has ended."""
+    def plan(self) -> Step | None:
+        """All that is left of the forward that the request is at, or None if it has ended."""
         try:
-            return None if self.output.is_finished else self.decoding.plan()
+            return None if self.output.finish_reason else self.course.plan()
         except Exception as error:
             self.fail(self._blame(error))
             return None
 
-    def piece(self, budget: int) -> Piece:
-        """The longest next piece within the budget, or else the shortest one that there is."""
-        whole = self.decoding.step()
-        part = self.decoding.first_part(budget) if whole.size > budget else None
-        return Piece(self, part or whole, part is None, [])
+    def guesses(self, step: Step) -> Iterator[Step]:
+        return speculation.guesses(step, self._last) if step.is_last and self._last else iter(())
 
-    def guesses(self, piece: Piece) -> Iterator[Step]:
-        return speculation.guesses(piece.step, self._last) if piece.is_last and self._last else iter(())
-
-    def advance(self, piece: Piece) -> list[Span]:
-        """The piece has run. Gives the spans whose private K/V are to become the request's, in order."""
-        output, steps, own = self.output, self.decoding.steps, piece.step.spans[0]
+    def advance(self, step: Step) -> list[Span]:
+        """The step has run. Gives the spans whose private K/V are to become the request's, in order."""
+        output, course, own, guesses = self.output, self.course, step.spans[0], step.guesses
         if not output.positions_computed:
             output.cached_tokens = own.stored[0] if own.stored else own.forward.end
-        output.positions_computed += piece.step.size
-        for guess in piece.guesses:
-            output.positions_computed += guess.size
+        output.positions_computed += step.size
         output.new_tokens = 0
-        collector, seen = self.collector, piece.step.seen
-        if collector and seen and (excess := collector.take(own, seen, piece.is_last)):
+        if step.seen and self.collector and (excess := self.collector.take(own, step.seen, step.is_last)):
             self.fail(excess)
             return []
-        if not piece.is_last:
-            self.decoding.ran(own.rows[-1] + 1)
+        if not step.is_last:
+            course.has_kv(own.rows[-1] + 1)
             return []
-        path, unused = self._take(piece.step), piece.guesses
-        while unused and self.plan() and (step := speculation.matching(self.decoding, path, unused)) is not None:
-            unused = [guess for guess in unused if guess is not step]
-            path += self._take(step)
-        output.steps = self.decoding.steps
-        output.nfe += output.steps > steps
-        if self._watched and not output.is_finished:
+        kept = self._take(step)
+        if guesses:
+            output.positions_computed += sum(guess.size for guess in guesses)
+            while guesses and self.plan() and (guess := speculation.matching(course, [own, *kept], guesses)):
+                guesses = tuple(each for each in guesses if each is not guess)
+                kept += [guess.spans[0], *self._take(guess)]
+        if course.steps > output.steps:
+            output.steps = course.steps
+            output.nfe += 1
+        if self._watched and not output.finish_reason:
             self._update_draft()
-        return path[1:]
+        return kept
 
     def preempt(self) -> None:
         """Forget the K/V. The scheduler has taken the pages back."""
         self.prefix.clear()
         self.output.preemptions += 1
-        if self.collector is not None:
-            self.collector.preempt()
         try:
-            self.decoding.preempt()
+            if self.collector is not None:
+                self.collector.preempt(self.course.next_start())
+            self.course.preempt()
         except Exception as error:
             self.fail(self._blame(error))
 
@@ -123,58 +108,52 @@ class Request:
         self.finish("error")
 
     def _take(self, step: Step) -> list[Span]:
-        """Apply the step's prediction. Gives its own span, and the branch that the strategy kept."""
-        decoding, prediction = self.decoding, step.prediction
-        if not isinstance(prediction, Prediction):
-            assert prediction is not None
-            self.fail(self._blame(prediction))
-            return step.spans[:1]
-        total = sum(prediction.confidence.values())
-        for branch in prediction.branches:
-            total += sum(branch.confidence.values())
-        if math.isnan(total):
-            decoding.steps += 1
-            self.fail(f"The model gave logits that are NaN or infinite, in forward {decoding.steps}.")
-            return step.spans[:1]
-        filled = decoding.seq.num_filled
+        """Apply the step's prediction. Gives the branch that the strategy kept, if any."""
+        course, seq, prediction = self.course, self.course.seq, step.outcome
+        if type(prediction) is not Prediction:
+            assert isinstance(prediction, Exception)
+            if isinstance(prediction, NotFiniteError):
+                course.steps += 1
+                self.fail(f"The model gave logits that are NaN or infinite, in forward {course.steps}.")
+            else:
+                self.fail(self._blame(prediction))
+            return []
+        before = seq.num_filled
         try:
-            settled, kept = decoding.apply(prediction)
-            self._check_progress(settled)
+            settled, kept = course.apply(prediction)
+            # Filling counts only beyond the most that was ever filled, so that writing and erasing must end.
+            if (filled := seq.num_filled - seq.num_erased) > self._most_filled:
+                self._idle_forwards, self._most_filled = 0, filled
+            else:
+                self._idle_forwards = 0 if settled > seq.settled else self._idle_forwards + 1
+                if self._idle_forwards > course.strategy.patience:
+                    raise StrategyError(f"It made no progress in {course.strategy.patience} forwards.")
         except Exception as error:
             self.fail(self._blame(error))
-            return step.spans[:1]
+            return []
         if self.speculative_steps and prediction.token:
             self._last = prediction
-        self.output.new_tokens += decoding.seq.num_filled - filled
-        self._settle(settled)
-        return step.spans[:1] if kept is None else [step.spans[0], step.spans[kept + 1]]
-
-    def _check_progress(self, settled: int) -> None:
-        """Filling counts only beyond the most that was ever filled, so that writing and erasing must end."""
-        seq, patience = self.decoding.seq, self.decoding.strategy.patience
-        filled = seq.num_filled - seq.num_erased
-        if filled > self._most_filled:
-            self._idle_forwards, self._most_filled = 0, filled
-        else:
-            self._idle_forwards = 0 if settled > seq.settled else self._idle_forwards + 1
-        if self._idle_forwards > patience:
-            raise StrategyError(f"It made no progress in {patience} forwards.")
+        self.output.new_tokens += seq.num_filled - before
+        if settled > seq.settled or seq.result is not None or course.steps == seq.params.max_nfe:
+            self._settle(settled)
+        return [] if kept is None else [step.spans[kept + 1]]
 
     def _settle(self, settled: int) -> None:
-        seq, reason = self.decoding.seq, None
+        seq, reason = self.course.seq, None
         if settled > seq.settled:
             reason = self._stopper.feed(seq.answer(seq.settled, settled))
             seq.settled = settled
-            self._update_samples(len(self.output.token_ids))
+            if seq.samples is not None:
+                self._update_samples(len(self.output.token_ids))
         if reason is None and seq.result is not None:
             self.output.result, reason = seq.result, "eos"
-        if reason is None and self.decoding.steps == seq.params.max_nfe:
+        if reason is None and self.course.steps == seq.params.max_nfe:
             reason = "max_nfe"
         if reason is not None:
             self.finish(reason)
 
     def _update_samples(self, count: int) -> None:
-        seq, output = self.decoding.seq, self.output
+        seq, output = self.course.seq, self.output
         if seq.samples is None or output.samples is None:
             return
         positions = seq.writable(0, len(seq.tokens))
@@ -183,4 +162,4 @@ class Request:
             output.tail = [seq.samples.get(position) for position in positions[count:]]
 
     def _update_draft(self) -> None:
-        self.output.draft_ids = self.decoding.seq.draft_answer(len(self.output.token_ids))
+        self.output.draft_ids = self.course.seq.draft_answer(len(self.output.token_ids))

@@ -1,17 +1,16 @@
 """Chooses what each step computes, and who holds which pages."""
 
 import itertools
-from collections import Counter, OrderedDict, deque
-from collections.abc import Hashable, Iterator
+from collections import Counter, deque
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
 from diffulex.contract.engine_options import EngineOptions
-from diffulex.contract.strategy import Forward
-from diffulex.engine.schedule.decoding import Step
+from diffulex.engine.schedule.course import Step
 from diffulex.engine.schedule.flatten import slots_of
 from diffulex.engine.schedule.pages import PagePool
-from diffulex.engine.schedule.request import Piece, Request
+from diffulex.engine.schedule.request import Request
 from diffulex.engine.schedule.waiting import Waiting
 
 
@@ -26,64 +25,80 @@ class Scheduler:
     def __init__(self, options: EngineOptions, num_pages: int) -> None:
         self.pool = PagePool(num_pages)
         self.waiting = Waiting[Request]()
-        self.running: OrderedDict[Request, None] = OrderedDict()
+        self.running: dict[Request, None] = {}
         self.ended: dict[Request, None] = {}
         """Retired requests, until the engine collects them."""
-        self._options = options
+        self.copies: dict[int, int] = {}
+        """The slots that are to take a kept branch's K/V, each with its source. The next launch does that first."""
+        self.shares = options.enable_prefix_caching
+        """Whether the prefix cache is in use."""
+        self._options, self._page_size = options, options.page_size
+        self._seats = Counter[Hashable]()
+        """The running requests of each group."""
+        self._outdated: set[Request] = set()
+
         self._round: deque[Request] = deque()
         """The running requests whose turn in this round is still to come."""
         self._newcomers = 0
         """How many more requests this round may admit."""
-        self._seats = Counter[Hashable]()
-        """The running requests of each group."""
         self._spent: dict[Hashable, int] = {}
         """The rows that each group has had in this round."""
         self._served: set[Hashable] = set()
         """The groups whose turn in this round is over."""
-        self._pieces: dict[Request, Piece] = {}
+
+        self._steps: dict[Request, Step] = {}
+        """Those of the launch that is under way."""
+        self._budget = 0
+        """The rows that it still has room for."""
+        self._under_way: set[bytes] = set()
+        """The keys of the pages that it computes."""
 
     def add(self, request: Request) -> None:
         self.waiting.add(request)
 
-    def schedule(self) -> list[Piece]:
-        """The pieces of the next step, each with its pages in place."""
-        pieces = self._pieces = {}
-        budget = whole_budget = self._options.max_num_batched_tokens
-        under_way: set[bytes] = set()  # the keys of pages that other requests are computing
-        for request in self._turns():
-            if request.group in self._served or self._plan(request) is None:
-                continue
-            unpublished = request.prefix.keys[request.published :]
-            if unpublished and unpublished[0] in under_way and self._can_share(request):
-                continue  # sharing those pages next step is cheaper than computing them twice
-            piece = request.piece(budget)
-            size, spent = piece.step.size, self._spent.get(request.group, 0)
-            if spent and spent + size > whole_budget:
-                self._served.add(request.group)
-                continue
-            if size > budget and pieces:
-                self._round.appendleft(request)  # it opens the next step, where a piece of any size may run
-                break
-            if (missing := self._missing_pages(request, [piece.step])) > self.pool.available:
-                self._make_room(request, missing)
-            if request in self.running:
-                if missing:
-                    self._take_pages(request, [piece.step])
-                pieces[request], self._spent[request.group] = piece, spent + size
-                budget -= size
-                under_way.update(unpublished)
-        for piece in pieces.values():
-            if piece.request.speculative_steps and not self._round:
-                budget = self._add_guesses(piece, budget)
-        return list(pieces.values())
+    def schedule(self) -> dict[Request, Step]:
+        """The steps of the next launch, each with its pages in place."""
+        if self._steps:
+            self._recover()
+        for request in reversed([*self.running]) if self._outdated else ():
+            # One step between two rebuilds, or a model that changes all the time would keep it from ever ending.
+            if request in self._outdated and request.output.steps > request.rebuilt_at:
+                request.rebuilt_at = request.output.steps
+                self.preempt(request)
+        self._budget, self._under_way = self._options.max_num_batched_tokens, set()
+        if self._take_turns():  # the rest of the last round, and then a new one
+            self._round, self._newcomers = deque(self.running), self._options.max_num_reqs
+            self._spent, self._served = {}, set()
+            if self._take_turns():
+                self._round, self._newcomers = deque(), 0
+        for request, step in self._steps.items() if not self._round else ():
+            if request.speculative_steps:
+                self._add_guesses(request, step)
+        return dict(self._steps)
 
-    def conclude(self, request: Request) -> None:
-        """After a model call: take back what was lent, and offer the pages that became final to the prefix cache."""
-        self._take_back(request)
-        keys, page_size = request.prefix.keys, self._options.page_size
-        while (index := request.published) < len(keys) and (index + 1) * page_size <= request.decoding.final:
-            self.pool.publish(request.pages[index], keys[index])
-            request.published += 1
+    def advance(self) -> None:
+        """The launch has run. Let each request take its step, and see to its pages."""
+        self.copies = {}
+        for request, step in [*self._steps.items()]:
+            final = request.course.final
+            if kept := request.advance(step):
+                own = slots_of(np.array(request.pages, np.int64), self._page_size)
+                for span in kept:  # later ones overwrite earlier ones
+                    self.copies.update(
+                        zip(own[np.asarray(span.stored, np.int64)].tolist(), span.slots.tolist(), strict=True)
+                    )
+            if request.lent or step.guesses:
+                self._take_back(request, step)
+            if request.course.final > final:
+                self._publish(request)
+            if request.output.finish_reason:
+                self.retire(request)
+        self._steps = {}
+
+    def outdate(self) -> None:
+        """The model has changed, so no K/V may be used again."""
+        self.pool.forget_all()
+        self._outdated = set(self.running)
 
     def preempt(self, request: Request) -> None:
         self._unseat(request)
@@ -98,115 +113,145 @@ class Scheduler:
         self.waiting.discard(request)
         self.ended[request] = None
 
-    def _turns(self) -> Iterator[Request]:
-        """The rest of the last round and then a new one, until everyone has had a turn in this step."""
-        had: set[Request] = set()
-        for request in self._rest_of_round():
-            had.add(request)
-            yield request
-        self._round, self._newcomers = deque(self.running), self._options.max_num_reqs
-        self._spent, self._served = {}, set()
-        for request in self._rest_of_round():
-            if request in had:
+    def _take_turns(self) -> bool:
+        """Until the round is over or someone has had a turn in this step already. False if the budget ran out first."""
+        queue, steps, spent_by = self._round, self._steps, self._spent
+        while request := queue.popleft() if queue else self._admit():
+            if request in steps:
                 break
-            yield request
-        self._round, self._newcomers = deque(), 0
-
-    def _rest_of_round(self) -> Iterator[Request]:
-        while request := self._round.popleft() if self._round else self._admit():
-            if request in self.running:
-                yield request
+            if request not in self.running or request.group in self._served:
+                continue
+            if (step := request.plan()) is None:
+                self.retire(request)
+                continue
+            if not step.has_pages:
+                step = self._with_prefix(request)
+                if self._waits_for_prefix(request):
+                    continue
+            if step.size > self._budget:
+                step = request.course.first_part(self._budget) or step
+            spent = step.size + (spent_by[request.group] if request.group in spent_by else 0)  # noqa: SIM401
+            if spent > self._options.max_num_batched_tokens and spent > step.size:
+                self._served.add(request.group)
+            elif step.size > self._budget and steps:
+                queue.appendleft(request)  # it opens the next step, where a step of any size may run
+                return False
+            elif step.has_pages or self._find_pages(request, step):
+                steps[request], spent_by[request.group] = step, spent
+                self._budget -= step.size
+        return True
 
     def _admit(self) -> Request | None:
         """Start the next waiting request, if that takes a seat or a page from none but a larger group."""
         while self._newcomers and (request := self.waiting.first(self._seats, self._served)):
             if len(self.running) < self._options.max_num_reqs:
-                if self._plan(request) is None:
+                if request.plan() is None:
+                    self.retire(request)
                     continue
                 # Leave each running request a page to grow into, or the newcomer would be preempted at once.
-                if self._missing_pages(request, [request.decoding.step()]) + len(self.running) <= self.pool.available:
+                if sum(self._needs(request, [self._with_prefix(request)])) + len(self.running) <= self.pool.available:
                     self.waiting.discard(request)
                     self.running[request] = None
                     self._seats[request.group] += 1
                     self._newcomers -= 1
                     return request
-                self._release(request)
+                if request.pages:
+                    self._release(request)
             if max(self._seats.values(), default=0) <= self._seats[request.group] + 1:
                 break
             self.preempt(self._first_to_go())
         return None
 
-    def _plan(self, request: Request) -> Forward | None:
-        """The request's forward, with as much of it as possible taken from the prefix cache."""
-        self._take_back(request)  # if the last model call was interrupted
-        forward, decoding = request.plan(), request.decoding
-        if forward is None:
-            self.retire(request)
-        elif self._options.enable_prefix_caching and forward.final > len(request.prefix.keys) * self._options.page_size:
-            request.prefix.extend(decoding.inputs.ids, decoding.inputs.see, forward.final, decoding.inputs.adapters)
-        if forward is not None and forward.final > decoding.final:
-            shareable = min(len(request.prefix.keys), forward.final // self._options.page_size)
-            while self._can_share(request) and len(request.pages) < shareable:
-                if (page := self.pool.share(request.prefix.keys[len(request.pages)])) is None:
-                    break
-                request.pages.append(page)
-                request.published = len(request.pages)
-                decoding.computed = decoding.final = len(request.pages) * self._options.page_size
-        return forward
-
-    def _add_guesses(self, piece: Piece, budget: int) -> int:
-        """As many as the rows and the pages that are left allow. Gives the rest of the budget."""
-        request = piece.request
-        for guess in itertools.islice(request.guesses(piece), request.speculative_steps):
-            if (
-                guess.size > budget
-                or self._missing_pages(request, [piece.step, *piece.guesses, guess]) > self.pool.available
-            ):
+    def _with_prefix(self, request: Request) -> Step:
+        """The request's step, less what the prefix cache has of it."""
+        course, prefix, page_size = request.course, request.prefix, self._page_size
+        step = course.plan()
+        if not (self.shares and (final := step.forward.final) > course.final):
+            return step
+        prefix.extend(course.inputs.ids, course.inputs.see, final, course.inputs.adapters)
+        held = len(request.pages)
+        for key in prefix.keys[held : final // page_size] if self._can_share(request) else ():
+            if (page := self.pool.share(key)) is None:
                 break
-            piece.guesses.append(guess)
-            budget -= guess.size
-        self._take_pages(request, [piece.step, *piece.guesses])
-        return budget
+            request.pages.append(page)
+            request.published += 1
+        if len(request.pages) > held:
+            course.has_kv(len(request.pages) * page_size)
+        return course.plan()
+
+    def _waits_for_prefix(self, request: Request) -> bool:
+        """Sharing the pages that another request is computing, a step later, is cheaper than computing them twice."""
+        return not self._under_way.isdisjoint(request.prefix.keys[request.published :][:1]) and self._can_share(request)
 
     def _can_share(self, request: Request) -> bool:
         """A request that asks for activations needs its prompt's too, and so computes it."""
-        return request.published == len(request.pages) and request.collector is None
+        return self.shares and request.published == len(request.pages) and request.collector is None
 
-    def _needs(self, request: Request, steps: list[Step]) -> tuple[int, int]:
+    def _publish(self, request: Request) -> None:
+        """Offer the pages that have become final to the prefix cache."""
+        keys = request.prefix.keys[: request.course.final // self._page_size]
+        if self.shares and request not in self._outdated:
+            for index in range(request.published, len(keys)):
+                self.pool.publish(request.pages[index], keys[index])
+                request.published += 1
+
+    def _find_pages(self, request: Request, step: Step) -> bool:
+        """Preempt requests until there are enough pages. False if that reaches this request."""
+        own, private = self._needs(request, [step])
+        while own + private > self.pool.available:
+            self._newcomers = 0
+            self.preempt(self._first_to_go())
+            if request not in self.running:
+                return False
+        self._take_pages(request, [step], own, private)
+        self._under_way.update(request.prefix.keys[request.published :])
+        step.has_pages = len(step.spans) == 1 and step.forward.final <= request.course.final
+        return True
+
+    def _add_guesses(self, request: Request, step: Step) -> None:
+        """As many as the rows and the pages that are left allow."""
+        steps = [step]
+        for guess in itertools.islice(request.guesses(step), request.speculative_steps):
+            if guess.size > self._budget or sum(self._needs(request, [*steps, guess])) > self.pool.available:
+                break
+            steps.append(guess)
+            self._budget -= guess.size
+        step.guesses = tuple(steps[1:])
+        self._take_pages(request, steps, *self._needs(request, steps))
+
+    def _needs(self, request: Request, steps: Sequence[Step]) -> tuple[int, int]:
         """The pages that these steps lack: the request's own, up to where they reach, and those for private K/V."""
         end = private = 0
         for step in steps:
             for span in step.spans:
                 end = max(end, span.forward.end)
                 private += 0 if span.parent is None else len(span.stored)
-        page_size = self._options.page_size
-        return max(0, -(-end // page_size) - len(request.pages)), -(-private // page_size) - len(request.lent)
+        return max(0, -(-end // self._page_size) - len(request.pages)), -(-private // self._page_size) - len(
+            request.lent
+        )
 
-    def _missing_pages(self, request: Request, steps: list[Step]) -> int:
-        spans = steps[0].spans
-        if len(steps) == len(spans) == 1 and spans[0].forward.end <= len(request.pages) * self._options.page_size:
-            return 0  # most steps: no branch, and no new page
-        return sum(self._needs(request, steps))
-
-    def _take_pages(self, request: Request, steps: list[Step]) -> None:
-        for pages, count in zip((request.pages, request.lent), self._needs(request, steps), strict=True):
-            pages.extend(self.pool.take() for _ in range(count))
-        if not request.lent:
-            return
-        slots = slots_of(np.array(request.lent, np.int64), self._options.page_size)
-        for span in (span for step in steps for span in step.spans if span.parent is not None):
-            span.slots, slots = slots[: len(span.stored)], slots[len(span.stored) :]
-
-    def _take_back(self, request: Request) -> None:
+    def _take_pages(self, request: Request, steps: Sequence[Step], own: int, private: int) -> None:
+        for pages in [request.pages] * own + [request.lent] * private:
+            pages.append(self.pool.take())
         if request.lent:
-            self.pool.release(request.lent)
-            del request.lent[:]
+            slots = slots_of(np.array(request.lent, np.int64), self._page_size)
+            for span in (span for step in steps for span in step.spans if span.parent is not None):
+                span.slots, slots = slots[: len(span.stored)], slots[len(span.stored) :]
 
-    def _make_room(self, request: Request, missing: int) -> None:
-        """Preempt requests until there are enough pages, or until that reaches this request."""
-        self._newcomers = 0
-        while missing > self.pool.available and request in self.running:
-            self.preempt(self._first_to_go())
+    def _take_back(self, request: Request, step: Step) -> None:
+        self.pool.release(request.lent)
+        del request.lent[:]
+        step.guesses = ()
+
+    def _recover(self) -> None:
+        """The last launch was interrupted. Its steps can run again, unless its copies may or may not have been made."""
+        for request, step in self._steps.items():
+            self._take_back(request, step)
+        if self.copies:
+            self.pool.forget_all()
+            for request in reversed([*self.running]):
+                self.preempt(request)
+        self._steps, self.copies = {}, {}
 
     def _first_to_go(self) -> Request:
         """The newest request of the largest group."""
@@ -214,14 +259,17 @@ class Scheduler:
 
     def _unseat(self, request: Request) -> None:
         self._release(request)
-        self._pieces.pop(request, None)
+        self._steps.pop(request, None)
+        self._outdated.discard(request)
         if request in self.running:
             del self.running[request]
-            self._seats -= Counter([request.group])
+            self._seats[request.group] -= 1
+            if not self._seats[request.group]:
+                del self._seats[request.group]
 
     def _release(self, request: Request) -> None:
-        self._take_back(request)
+        self.pool.release(request.lent)
         self.pool.release(request.pages)
-        del request.pages[:]
+        del request.lent[:], request.pages[:]
         request.published = 0
-        request.decoding.lose_kv()
+        request.course.lose_kv()

@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from diffulex.contract.strategy import Forward, Guessed, Prediction
-from diffulex.engine.schedule.decoding import Decoding, Step
+from diffulex.engine.schedule.course import Course, Step
 from diffulex.engine.schedule.span import Span
 
 _ODDS = (0.7, 0.2, 0.05)
@@ -22,7 +22,7 @@ _BY_POSITION = [field.name for field in dataclasses.fields(Prediction) if field.
 
 def guesses(real: Step, last: Prediction) -> Iterator[Step]:
     """Steps that may follow the real one, likeliest first. Each comes after the one that it builds on."""
-    real.decoding.seed()  # before any copy of the generator is made
+    real.course.seed()  # before any copy of the generator is made
     found, order = list[Step](), itertools.count()
     # An entry is a step to go on from, with the positions that its likelier successors wrote.
     heap: list[tuple[float, int, float, Step, int, frozenset[int]]] = [(-1, next(order), 1, real, 0, frozenset())]
@@ -33,7 +33,9 @@ def guesses(real: Step, last: Prediction) -> Iterator[Step]:
         guess, written = successor
         if rank + 1 < len(_ODDS) and written - taken:
             heapq.heappush(heap, (-odds * _ODDS[rank + 1], next(order), odds, parent, rank + 1, taken | written))
-        if matching(guess.decoding, guess.path, found) is None:  # another order of the same writes may have led here
+        if (
+            matching(guess.course, guess.course.path, found) is None
+        ):  # another order of the same writes may have led here
             found.append(guess)
             heapq.heappush(
                 heap, (-odds * _ODDS[rank] * _ODDS[0], next(order), odds * _ODDS[rank], guess, 0, frozenset())
@@ -41,17 +43,17 @@ def guesses(real: Step, last: Prediction) -> Iterator[Step]:
             yield guess
 
 
-def matching(decoding: Decoding, path: Sequence[Span], candidates: Sequence[Step]) -> Step | None:
+def matching(course: Course, path: Sequence[Span], candidates: Sequence[Step]) -> Step | None:
     """The guess that computed exactly what this request has planned, after the spans of `path` were written."""
     for guess in candidates:
-        other, own = guess.decoding, guess.spans[0]
+        other, own = guess.course, guess.spans[0]
         if (
-            other.inputs == decoding.inputs
-            and (other.computed, other.final) == (decoding.computed, decoding.final)
-            and _are_equal(other.plan(), decoding.plan())
-            and other.seed() == decoding.seed()
-            and _showing(guess.path, own) == _showing(path, own)
-            and [span.inputs for span in guess.spans[1:]] == [span.inputs for span in decoding.step().spans[1:]]
+            other.inputs == course.inputs
+            and (other.computed, other.final) == (course.computed, course.final)
+            and _are_equal(own.forward, course.plan().forward)
+            and other.seed() == course.seed()
+            and _showing(other.path, own) == _showing(path, own)
+            and [span.inputs for span in guess.spans[1:]] == [span.inputs for span in course.plan().spans[1:]]
         ):
             return guess
     return None
@@ -59,19 +61,20 @@ def matching(decoding: Decoding, path: Sequence[Span], candidates: Sequence[Step
 
 def _successor(parent: Step, last: Prediction, taken: frozenset[int]) -> tuple[Step, frozenset[int]] | None:
     """The step after `parent` if the model thought as it last did, except of `taken`, and the positions written."""
-    forward = parent.decoding.plan()
+    forward = parent.forward
     if forward.wants.embedding or not last.token.keys() >= set(forward.listed):
         return None
     try:
-        decoding = parent.decoding.fork()
-        seq, before = decoding.seq, set(parent.decoding.seq.masked(0, forward.end + 1))
-        settled, kept = decoding.apply(_stale(last, forward, taken))
+        course = parent.course.fork()
+        seq, before = course.seq, set(parent.course.seq.masked(0, forward.end + 1))
+        settled, kept = course.apply(_stale(last, forward, taken))
         stops = not seq.stop_ids.isdisjoint(seq.tokens[seq.settled : settled])
-        if stops or settled >= seq.limit or seq.result is not None or decoding.steps == seq.params.max_nfe:
+        if stops or settled >= seq.limit or seq.result is not None or course.steps == seq.params.max_nfe:
             return None
         seq.settled = max(seq.settled, settled)
-        guess = decoding.step((*parent.path, parent.spans[0], *(() if kept is None else [parent.spans[kept + 1]])))
-        decoding.seed()
+        course.path = (*parent.course.path, parent.spans[0], *(() if kept is None else [parent.spans[kept + 1]]))
+        guess = course.plan()
+        course.seed()
     except Exception:  # The copy was told what the model never said, so it may fail where the real request won't.
         return None
     if any(span.forward.embeds is not None for span in guess.spans):

@@ -15,8 +15,8 @@ import torch
 from diffulex.config import Config
 from diffulex.contract.errors import UsageError, warn
 from diffulex.contract.outputs import Output, Stats
-from diffulex.engine.run.changes import Change, Update
-from diffulex.engine.schedule.intake import Job
+from diffulex.engine.run.keeper import Change, Update
+from diffulex.engine.schedule.job import Job
 from diffulex.engine.schedule.waiting import Waiting
 from diffulex.parallel.data.link import Link
 from diffulex.parallel.data.messages import Abort, Command, Conclude, Configure, Prepare, Progress, Report

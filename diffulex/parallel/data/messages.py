@@ -12,8 +12,8 @@ import cloudpickle
 from diffulex.config import Config
 from diffulex.contract.outputs import Output, Stats
 from diffulex.contract.strategy import Strategy
-from diffulex.engine.run.changes import Change
-from diffulex.engine.schedule.intake import Job
+from diffulex.engine.run.keeper import Change
+from diffulex.engine.schedule.job import Job
 from diffulex.plugins.files import Sources, import_sources, sources_of
 
 

@@ -11,7 +11,7 @@ import torch
 from diffulex.contract.errors import UsageError
 from diffulex.contract.outputs import Output
 from diffulex.engine.engine import Engine
-from diffulex.engine.run.changes import Commit
+from diffulex.engine.run.keeper import Commit
 from diffulex.parallel import start_engine
 from diffulex.parallel.data.messages import (
     Abort,

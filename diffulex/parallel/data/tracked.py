@@ -5,7 +5,7 @@ import pickle
 from diffulex.contract.errors import UsageError
 from diffulex.contract.outputs import Output
 from diffulex.contract.sequence import Write
-from diffulex.engine.schedule.intake import Job
+from diffulex.engine.schedule.job import Job
 from diffulex.parallel.data.messages import Progress, pack_job
 
 _DIVERGED = "Its replica died, and on another one it did not repeat the text already given. Rounding can do that."

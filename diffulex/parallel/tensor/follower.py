@@ -1,11 +1,10 @@
 """A tensor-parallel rank other than 0: a runner that repeats rank 0's calls."""
 
 from multiprocessing.connection import Connection
-from operator import methodcaller
 
 import torch
 
-from diffulex.engine.run.runner import Runner
+from diffulex.engine.run.decoder_runner import DecoderRunner
 from diffulex.parallel.process import run_child
 from diffulex.parallel.tensor.group import Group
 
@@ -18,15 +17,13 @@ def main(parent: Connection) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     group = Group(rendezvous, rank, config.options.tensor_parallel_size, device)
-    runner = Runner(config, group.shard)
+    runner = DecoderRunner(config, group.shard)
     parent.send(None)
-    with torch.inference_mode():
-        while True:
-            method, args, wants_reply = group.unpack(parent.recv_bytes())
-            if wants_reply:
-                parent.send(methodcaller(method, *args)(runner))
-            else:
-                methodcaller(method, *args)(runner)
+    while True:
+        method, args, wants_reply = group.unpack(parent.recv_bytes())
+        runner.on_ranks(method, *args)
+        if wants_reply:
+            parent.send(None)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import signal
 import subprocess
+import warnings
 from pathlib import Path
 
 import psutil
@@ -11,7 +12,8 @@ import pytest
 import torch
 
 from diffulex import SamplingParams, UsageError
-from diffulex.engine.run.runner import Runner
+from diffulex.engine.run import pool_size
+from diffulex.engine.run.decoder_runner import DecoderRunner
 from diffulex.kernels.pool import page_bytes
 from diffulex.parallel.tensor import leader
 from support import answer, checkpoint, load, run_golden
@@ -103,9 +105,9 @@ def test_sampling_with_a_strategy_that_the_workers_do_not_know(dense, tmp_path):
 
 
 def test_the_pool_fits_the_tightest_rank(dense, monkeypatch):
-    monkeypatch.setattr(Runner, "usable_memory", lambda *_: 1 << 60)  # on rank 0 only
+    monkeypatch.setattr(pool_size, "usable_memory", lambda *_: 1 << 60)  # on rank 0 only
     runner = dense.llm._backend.runner
-    assert 0 < runner.usable_memory(0.9) <= psutil.virtual_memory().total // 2
+    assert 0 < runner.on_ranks("usable_memory") <= psutil.virtual_memory().total // 2
     page = page_bytes(runner.model.attention_shapes, 32, torch.float32)
     stats = dense.reconfigure(num_pages=None, max_num_reqs=1 << 30).stats()
     assert 0 < stats.num_pages * page < psutil.virtual_memory().total // 2
@@ -114,14 +116,14 @@ def test_the_pool_fits_the_tightest_rank(dense, monkeypatch):
 def test_the_engine_works_on_after_ctrl_c_in_a_forward(dense, monkeypatch, request):
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
-    llm, forward = dense.reconfigure(), Runner.forward
+    llm, forward = dense.reconfigure(), DecoderRunner.forward
 
     def interrupted(runner, batch):
         signal.raise_signal(signal.SIGINT)
         return forward(runner, batch)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Runner, "forward", interrupted)
+        patch.setattr(DecoderRunner, "forward", interrupted)
         llm.generate([[1, 2, 3]])
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     run_golden(llm, dense.file["cases"][:2])
@@ -160,6 +162,13 @@ sys.stdin.read()
         wait_for(lambda: not is_alive(worker))
 
 
-def test_every_public_method_of_the_runner_is_mirrored():
-    methods = {name for name, value in vars(Runner).items() if callable(value) and not name.startswith("_")}
-    assert methods - set(vars(leader.LeadingRunner)) == {"sample", "upload"}  # which touch no weights and no pool
+def test_a_step_is_one_message_whatever_it_holds(dense, monkeypatch):
+    llm, sent = dense.reconfigure(speculative_steps=2), []
+    team = llm._backend.runner.workers
+    calling = team.calling
+    monkeypatch.setattr(team, "calling", lambda method, *args: sent.append(method) or calling(method, *args))
+    kinds = {"dmax": {}, "semi_ar": {"cfg_scale": 1.0}, "block": {}}
+    each = [SamplingParams(0, 8, decoding_strategy=name, decoding_options=its) for name, its in kinds.items()]
+    with warnings.catch_warnings(action="ignore"):
+        outputs = llm.generate([[1, 2, 3]] * 4, [*each, SamplingParams(0, 4, output_attentions=True)])
+    assert [output.error for output in outputs] == [None] * 4 and sent == ["launch"] * llm.stats().steps

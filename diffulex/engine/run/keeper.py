@@ -1,24 +1,23 @@
 """Changes to the weights of a running engine. Each is checked whole before any of it is made."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from diffulex.contract.errors import UsageError
+from diffulex.engine.run.decoder_runner import DecoderRunner
 from diffulex.engine.run.runner import Runner
-from diffulex.engine.schedule.span import AdapterSlots
+from diffulex.engine.work import AdapterSlots
 from diffulex.loading.checkpoint import Tensors, open_checkpoint
 from diffulex.loading.lora import LoRA
 from diffulex.loading.source import check_shape, some_of
 from diffulex.loading.tensor_files import Stored
-from diffulex.loading.updates import NewWeights, fitted, in_memory
+from diffulex.loading.updates import Base, NewWeights, fitted, in_memory
 from diffulex.models.adapters import NONE, OWN, Factor, Factors, Size
 
-_SLOTS = 256
-"""A slot travels to an adapted head in the model's dtype, and bfloat16 counts exactly up to here."""
 _SUFFIXES: dict[Factor, str] = {"down": "lora_A.weight", "up": "lora_B.weight", "bias": "lora_B.bias"}
 
 
@@ -36,7 +35,11 @@ class Sleep(NamedTuple):
     asleep: bool
 
 
-Change = Update | Unload | Sleep
+class Forget:
+    """Drop all K/V."""
+
+
+Change = Update | Unload | Sleep | Forget
 Commit = Callable[[], None]
 
 
@@ -44,12 +47,19 @@ class Keeper:
     """Knows which adapter is in which slot, and what the runner's model can take."""
 
     def __init__(self, runner: Runner) -> None:
-        self._runner = runner
+        self._any_runner = runner
         self._slots: dict[str | None, int] = {None: OWN}
         own = runner.config.model.adapter
         self._settings: dict[int, Mapping[str, Any]] = {OWN: own.settings} if own else {}
 
+    @property
+    def _runner(self) -> DecoderRunner:
+        assert isinstance(self._any_runner, DecoderRunner), "reading new weights refuses any other model"
+        return self._any_runner
+
     def slots(self, adapter: str | None) -> AdapterSlots:
+        if not isinstance(self._any_runner, DecoderRunner):
+            return AdapterSlots()
         return AdapterSlots(self._slots[adapter], NONE if OWN in self._runner.slots else OWN, self._runner.merged)
 
     def holds(self, adapter: str | None) -> bool:
@@ -65,7 +75,11 @@ class Keeper:
         if isinstance(change, Unload):
             return functools.partial(self._unload, change.adapter)
         (new, name), runner = change, self._runner
-        slot = self._slots[name] if name in self._slots else self._free_slot()
+        slot = (
+            self._slots[name]
+            if name in self._slots
+            else min(set(range(len(self._slots) + 1)).difference(self._slots.values()))
+        )
         sizes, factors = self._adapter(new, slot)
         if new.base and name is not None:
             what = f"tensors of the base ({some_of(new.base)})" if isinstance(new.base, dict) else "a whole model"
@@ -75,24 +89,26 @@ class Keeper:
 
         def commit() -> None:
             if factors:
-                runner.write_adapter(slot, sizes, factors)
+                runner.on_ranks("write_adapter", slot, sizes, factors)
                 self._slots[name] = slot
             if new.adapter:
                 self._settings[slot] = new.adapter.settings
-            if new.base:
-                runner.write_base(new.base)
+            for some in self._portions(new.base) if new.base else ():
+                runner.on_ranks("write_base", some)
 
         return commit
 
     def _unload(self, name: str | None) -> None:
         slot = OWN if name is None else self._slots.pop(name)
         self._settings.pop(slot, None)
-        self._runner.write_adapter(slot, {}, {})
+        self._runner.on_ranks("write_adapter", slot, {}, {})
 
-    def _free_slot(self) -> int:
-        if free := set(range(_SLOTS)).difference(self._slots.values()):
-            return min(free)
-        raise UsageError(f"The engine holds {_SLOTS - 1} adapters, which is the most. Unload one first.")
+    def _portions(self, base: Base) -> Iterable[Base]:
+        """Every rank gets each tensor whole, so to several ranks they go one at a time."""
+        if not isinstance(base, dict) or self._runner.shard.size == 1:
+            return [base]
+        stored = fitted("The update", base, self._runner.model).stored
+        return ({name: tensor.rows(0, tensor.shape[0])} for name, tensor in stored.items())
 
     def _adapter(self, new: NewWeights, slot: int) -> tuple[dict[str, Size], Factors]:
         """The sizes that the slot is to have, and the factors to write into it."""

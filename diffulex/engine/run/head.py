@@ -1,0 +1,108 @@
+"""From hidden states to samples: the head, the logit stages and the draw, over bounded chunks of rows."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from diffulex.contract.errors import StrategyError
+from diffulex.contract.facts import ModelFacts
+from diffulex.engine.run.ticket import Sampled
+from diffulex.engine.work import Hooked, Work
+from diffulex.kernels import Ops
+from diffulex.kernels.batch import upload
+from diffulex.kernels.sampling import RESULTS
+from diffulex.models.shard import WHOLE, Shard
+
+CHUNK_ELEMENTS = {"cpu": 1 << 23, "cuda": 1 << 27, "mps": 1 << 25}
+"""Logits that exist at once, by device type."""
+_STAGED_ELEMENTS = 1 << 25
+"""Those that go through stages, which see them in float32. A single run may have more."""
+
+
+@dataclass(frozen=True)
+class Head:
+    ops: Ops
+    model: ModelFacts
+    logits: Callable[[Tensor, Tensor | None], Tensor]
+    """Of hidden states, each with its adapter's slot."""
+    expected_embedding: Callable[[Tensor], Tensor] | None = None
+    shard: Shard = WHOLE
+
+    def run(self, hidden: Tensor, work: Work, adapters: Tensor | None = None) -> Sampled:
+        """`hidden` and `adapters` are on the device, with a row for each prediction."""
+        table = work.table
+        if not len(table):
+            return Sampled(torch.zeros(0, len(RESULTS)))
+        settings = upload(torch.from_numpy(table.view(np.int32).reshape(len(table), -1)), hidden.device)
+        soft = np.flatnonzero(table["probs"])
+        reach = range(soft[0], soft[-1] + 1) if len(soft) else range(0)
+        return self.sample(hidden, adapters, settings, int(table["best"].max()), reach, work)
+
+    def sample(
+        self,
+        hidden: Tensor,
+        adapters: Tensor | None,
+        settings: Tensor,
+        best: int,
+        soft: range,
+        work: Work | None = None,
+    ) -> Sampled:
+        """The rows in `soft` get their expected embeddings. Without `work` there are no stages."""
+        staged, hooks = ([], []) if work is None else (work.staged, work.hooks)
+        results, values = list[Tensor](), list[Tensor | Exception]()
+        embeddings = hidden.new_empty(len(hidden), self.model.hidden_size) if soft else None
+        for start, end, is_staged in self._chunks(hidden, staged):
+            logits = self.logits(hidden[start:end], None if adapters is None else adapters[start:end]).contiguous()
+            first, last = max(start, soft.start), min(end, soft.stop)
+            if is_staged:
+                logits = logits.float()
+                values += [_hooked(logits, start, each) for each in hooks if start <= each.rows.start < end]
+                if first < last and self.shard.size > 1:  # only rank 0 has the stages, and all need the probabilities
+                    self.shard.sum(logits.zero_() if self.shard.rank else logits)
+            results.append(self.ops.sample(logits, self.model.num_tokens, settings[start:end], best))
+            if first < last:
+                assert embeddings is not None and self.expected_embedding is not None
+                embeddings[first:last] = self.expected_embedding(logits[first - start : last - start])
+            del logits  # or two chunks would be alive at once
+        return Sampled(results[0] if len(results) == 1 else torch.cat(results), embeddings, values)
+
+    def _chunks(self, hidden: Tensor, staged: Sequence[range]) -> Iterator[tuple[int, int, bool]]:
+        """The rows before the first run in near-equal parts, since a small remainder would read the head for little."""
+        start = staged[0].start if staged else len(hidden)
+        parts = -(-start // max(1, CHUNK_ELEMENTS[hidden.device.type] // self.model.vocab_size))
+        yield from ((start * part // parts, start * (part + 1) // parts, False) for part in range(parts))
+        for run in staged[1:]:
+            if (run.stop - start) * self.model.vocab_size > _STAGED_ELEMENTS:
+                yield start, run.start, True
+                start = run.start
+        if staged:
+            yield start, len(hidden), True
+
+
+def _hooked(chunk: Tensor, start: int, call: Hooked) -> Tensor | Exception:
+    """Pass the hook's rows of the chunk through it, in place. Gives its values, or what it raised."""
+    logits = chunk[call.rows.start - start : call.rows.stop - start]
+    shapes = sorted({(count, logits.shape[1]) for count in (call.own, len(logits))})
+    try:
+        result = call.hook.function(logits, *call.hook.arguments)
+        rows, values = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
+        if not (isinstance(rows, Tensor) and tuple(rows.shape) in shapes):
+            found = f"the shape {tuple(rows.shape)}" if isinstance(rows, Tensor) else type(rows).__name__
+            allowed = " or ".join(map(str, shapes))
+            raise StrategyError(
+                f"Its hook must return logits of the shape {allowed}, or those and values, not {found}."
+            )
+        values = rows[:, :0] if values is None else values
+        if not (isinstance(values, Tensor) and values.dim() == 2 and len(values) == len(rows)):
+            raise StrategyError(
+                f"Its hook's values must be a tensor with a row for each of its {len(rows)} rows of logits."
+            )
+        values = values.to(logits, copy=True)  # either may be a view of what is overwritten next
+        if rows is not logits:
+            logits[: len(rows)] = rows.clone() if rows.untyped_storage() is logits.untyped_storage() else rows
+        return values
+    except Exception as error:
+        return error
