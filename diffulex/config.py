@@ -14,8 +14,8 @@ from diffulex.contract.errors import UnfitStrategyError, UsageError, unknown, wa
 from diffulex.contract.options import options_of
 from diffulex.contract.strategy import Strategy
 from diffulex.devices import choose_device
-from diffulex.loading.inspection import inspect_model, inspect_own_module
-from diffulex.loading.torch_modules import placed_like
+from diffulex.loading.inspection import inspect_model
+from diffulex.loading.torch_modules import inspect_own_module, placed_like
 from diffulex.models.inspected import ModelInfo
 from diffulex.plugins import registry
 

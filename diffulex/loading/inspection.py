@@ -4,9 +4,6 @@ import dataclasses
 import posixpath
 import re
 from pathlib import Path
-from typing import Any, cast
-
-from torch import nn
 
 from diffulex.contract.engine_options import DType, EngineOptions
 from diffulex.contract.errors import UsageError, warn
@@ -17,12 +14,10 @@ from diffulex.loading.hub import fetch, locate, short_name
 from diffulex.loading.schemes import read_scheme
 from diffulex.loading.special_tokens import resolve_mask, resolve_stops
 from diffulex.loading.tokenizer import TOKENIZER_FILES, read_tokenizer
-from diffulex.loading.torch_modules import check_options, inspect_module
 from diffulex.models.architecture import Architecture
 from diffulex.models.config_file import ConfigFile
 from diffulex.models.config_keys import check_unread
 from diffulex.models.families import check_autoregressive, detect_family, family_named
-from diffulex.models.families.masked_lm import MASKED_LM
 from diffulex.models.family import Family
 from diffulex.models.inspected import AdapterInfo, Location, ModelInfo
 from diffulex.models.torch_module import ModuleArchitecture
@@ -45,31 +40,12 @@ def inspect_model(model: str, options: EngineOptions) -> ModelInfo:
     if named is None:
         check_autoregressive(family, config, generation)
     architecture, draft = family.architecture(config), _draft_adapter(location, family, adapter)
-    info = _info(model, location, config, generation, family, architecture, None if draft else adapter, options)
+    info = describe(model, location, config, generation, family, architecture, None if draft else adapter, options)
     check_unread(config, family.name, family.inert_keys)
     return dataclasses.replace(info, adapter=draft or adapter, has_draft_adapter=draft is not None, scheme=scheme)
 
 
-def inspect_own_module(module: nn.Module, options: EngineOptions, needs_shift: bool) -> ModelInfo:
-    """The class of a causal model doesn't say how its weights were trained. One with a mask counts as unshifted."""
-    named = None if options.model_name is None else family_named(options.model_name)
-    config, family, architecture = inspect_module(module, named)
-    if not (origin := options.tokenizer_path or config.text("_name_or_path", "")):
-        raise UsageError(
-            "A module needs tokenizer_path: the Hub id or folder of its tokenizer.", field="tokenizer_path"
-        )
-    location, stock = locate(origin, "tokenizer"), getattr(module, "generation_config", None)
-    generation = ConfigFile({"eos_token_id": getattr(stock, "eos_token_id", None)})
-    info = _info(type(module).__name__, location, config, generation, family, architecture, None, options)
-    is_generic = family.name == MASKED_LM.name or family.strategies == ("autoregressive",)
-    if named is None and is_generic and family.alignment == "shift":
-        denoises = info.mask_token_id is not None and not needs_shift
-        alignment, strategy = ("no_shift", "semi_ar") if denoises else ("shift", "autoregressive")
-        info = dataclasses.replace(info, alignment=cast(Any, alignment), default_strategy=strategy)
-    return dataclasses.replace(info, trained_for=frozenset(registry.strategy_names())) if is_generic else info
-
-
-def _info(
+def describe(
     model: str,
     location: Location,
     config: ConfigFile,
@@ -81,7 +57,7 @@ def _info(
 ) -> ModelInfo:
     offers = None
     if isinstance(architecture, ModuleArchitecture):
-        check_options(options, architecture)
+        refuse_options(options, "lora_path", "quantization", "kv_cache_dtype")
         offers = architecture.offers
     architecture.check_tensor_parallel(options.tensor_parallel_size)
     usual_block = {} if family.block_size is None else {"block_size": family.block_size}
@@ -187,6 +163,12 @@ def _tokenizer_location(model: Location, adapter: AdapterInfo | None, given: str
     if given is not None:
         return model if given == model.name else locate(given, "tokenizer")
     return adapter.location if adapter and adapter.location.holds(TOKENIZER_FILES) else model
+
+
+def refuse_options(options: EngineOptions, *names: str) -> None:
+    for name in names:
+        if getattr(options, name) != getattr(EngineOptions(), name):
+            raise UsageError(f"{name} doesn't apply to a model that runs as a torch module.", field=name)
 
 
 def require(location: Location, file: str, kind: str) -> None:

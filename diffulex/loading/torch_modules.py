@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -10,23 +10,16 @@ from torch import nn
 from diffulex.contract.engine_options import EngineOptions
 from diffulex.contract.errors import UsageError
 from diffulex.loading.checkpoint import open_checkpoint
+from diffulex.loading.hub import locate
+from diffulex.loading.inspection import describe, refuse_options
 from diffulex.loading.source import some_of
 from diffulex.models.config_file import ConfigFile
-from diffulex.models.families import detect_family
+from diffulex.models.families import detect_family, family_named
 from diffulex.models.families.masked_lm import MASKED_LM, positions_of
 from diffulex.models.family import Family
 from diffulex.models.inspected import ModelInfo
 from diffulex.models.torch_module import Module, ModuleArchitecture
-
-_NOT_FOR_MODULES = ("lora_path", "quantization", "kv_cache_dtype")
-_NOT_FOR_THE_USERS = ("revision", "data_parallel_size", "ray_address")
-
-
-def check_options(options: EngineOptions, architecture: ModuleArchitecture) -> None:
-    defaults = EngineOptions()
-    for name in _NOT_FOR_MODULES + (() if architecture.module is None else _NOT_FOR_THE_USERS):
-        if getattr(options, name) != getattr(defaults, name):
-            raise UsageError(f"{name} doesn't apply to a model that runs as a torch module.", field=name)
+from diffulex.plugins import registry
 
 
 def placed_like(module: nn.Module, options: EngineOptions) -> EngineOptions:
@@ -40,7 +33,27 @@ def placed_like(module: nn.Module, options: EngineOptions) -> EngineOptions:
     return dataclasses.replace(options, **own)
 
 
-def inspect_module(module: nn.Module, named: Family | None) -> tuple[ConfigFile, Family, ModuleArchitecture]:
+def inspect_own_module(module: nn.Module, options: EngineOptions, needs_shift: bool) -> ModelInfo:
+    """The class of a causal model doesn't say how its weights were trained. One with a mask counts as unshifted."""
+    refuse_options(options, "revision", "data_parallel_size", "ray_address")
+    named = None if options.model_name is None else family_named(options.model_name)
+    config, family, architecture = _tried(module, named)
+    if not (origin := options.tokenizer_path or config.text("_name_or_path", "")):
+        raise UsageError(
+            "A module needs tokenizer_path: the Hub id or folder of its tokenizer.", field="tokenizer_path"
+        )
+    location, stock = locate(origin, "tokenizer"), getattr(module, "generation_config", None)
+    generation = ConfigFile({"eos_token_id": getattr(stock, "eos_token_id", None)})
+    info = describe(type(module).__name__, location, config, generation, family, architecture, None, options)
+    is_generic = family.name == MASKED_LM.name or family.strategies == ("autoregressive",)
+    if named is None and is_generic and family.alignment == "shift":
+        denoises = info.mask_token_id is not None and not needs_shift
+        alignment, strategy = ("no_shift", "semi_ar") if denoises else ("shift", "autoregressive")
+        info = dataclasses.replace(info, alignment=cast(Any, alignment), default_strategy=strategy)
+    return dataclasses.replace(info, trained_for=frozenset(registry.strategy_names())) if is_generic else info
+
+
+def _tried(module: nn.Module, named: Family | None) -> tuple[ConfigFile, Family, ModuleArchitecture]:
     """A module that looks like one of our families takes that family's alignment, tokens and block size."""
     stock = getattr(module, "config", None)
     values = stock.to_dict() if stock is not None and hasattr(stock, "to_dict") else {}

@@ -25,8 +25,6 @@ class ModuleArchitecture(Architecture):
     offers: frozenset[Need]
     module: nn.Module | None = field(default=None, repr=False)
     """The user's own. Without one, transformers loads the checkpoint's."""
-    masked_lm: str | None = None
-    """The `model_type`, if it is one of transformers' own masked language models."""
 
     def parameters(self) -> int:
         return self.count
