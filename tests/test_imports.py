@@ -113,6 +113,7 @@ def test_imports_make_no_circle_but_for_types():
     [
         ("lm-eval", r"lm_eval(\.\w+)*\._[a-z]|\._filters\b", "bench.tasks.private"),
         ("hydra-core", r"\.multirun\(", "bench.runs.launch"),
+        ("hydra-core", r"\bhydra\._internal", "bench.config.search"),
         ("ray", r"\bray\._", "parallel.data.gateway"),
         ("datasets", r"\bdatasets\.data_files", "bench.tasks.data"),
         ("peft", r"\bpeft\.tuners", "loading.adapter_tensors"),

@@ -144,7 +144,7 @@ def test_a_row_depends_on_neither_the_batch_nor_the_threads_nor_the_extras(ops, 
         Draw([3], Wants(distribution="filtered"), 0.5, top_k=30, top_p=0.7, seed=3),
     ]
     logits, threads = logits_of(len(asked), 300 if ops.name == "triton" else 70_000), torch.get_num_threads()
-    richer = [one._replace(wants=dataclasses.replace(one.wants, **EVERYTHING), logprobs=2) for one in asked]
+    richer = [dataclasses.replace(one, wants=dataclasses.replace(one.wants, **EVERYTHING), logprobs=2) for one in asked]
     try:
         torch.set_num_threads(3)
         alone = [predict(row[None], draw)[0] for row, draw in zip(logits, asked, strict=True)]
