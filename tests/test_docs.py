@@ -3,7 +3,6 @@
 import re
 import runpy
 import shlex
-from types import SimpleNamespace
 
 import pytest
 
@@ -85,18 +84,43 @@ def test_the_first_run(command, tmp_path, monkeypatch, capsys):
     assert ("#### 31" if "triples" in command else "#### 15") in capsys.readouterr().out
 
 
-def test_the_rollout_function_for_trl():
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*experimental")
+@pytest.mark.parametrize("is_chat", [False, True], ids=["plain", "conversational"])
+def test_trl_trains_with_the_rollout_function(is_chat, tmp_path):
+    import datasets
     import peft
+    import trl
     from transformers import Qwen3ForCausalLM
 
-    base = Qwen3ForCausalLM.from_pretrained(checkpoint("a2d-qwen3"))
-    model = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"]))
-    names = {"llm": load("a2d-qwen3"), "SamplingParams": SamplingParams}
-    exec(blocks("cookbook/reinforcement-learning.md", "python")[-1], names)
-    trainer = SimpleNamespace(model=model, num_generations=3, temperature=1.0, max_completion_length=4)
-    rollouts = names["rollout_func"](["One", "Two"], trainer)
-    assert {len(column) for column in rollouts.values()} == {6}
-    assert list(map(len, rollouts["logprobs"])) == list(map(len, rollouts["completion_ids"]))
+    llm, texts, scored = load("a2d-qwen3"), ["One", "Two", "Three", "Four"], []
+    exec(blocks("cookbook/reinforcement-learning.md", "python")[-1], names := {"llm": llm})
+    prompts = [[{"role": "user", "content": text}] for text in texts] if is_chat else texts
+
+    def reward(prompts, completion_ids, step_map, **_):
+        assert [len(steps) for steps in step_map] == [len(ids) for ids in completion_ids]
+        scored.extend(prompts)
+        return [float(sum(ids)) for ids in completion_ids]
+
+    def rollout_func(prompts, trainer):
+        rollouts = names["rollout_func"](prompts, trainer)
+        assert rollouts["prompt_ids"] == trainer._tokenize_prompts(prompts)[0]
+        probes.append(llm.generate("One", SamplingParams(0, 2, logprobs=0))[0].logprobs)
+        return rollouts
+
+    probes, sizes = [], {"per_device_train_batch_size": 4, "num_generations": 2, "max_completion_length": 4}
+    quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True}
+    trl.GRPOTrainer(
+        Qwen3ForCausalLM.from_pretrained(checkpoint("a2d-qwen3")),
+        reward,
+        trl.GRPOConfig(tmp_path, use_cpu=True, bf16=False, max_steps=2, learning_rate=0.1, **sizes, **quiet),
+        datasets.Dataset.from_dict({"prompt": prompts}),
+        processing_class=llm.tokenizer,
+        peft_config=None if is_chat else peft.LoraConfig(target_modules=["q_proj", "v_proj"]),
+        rollout_func=rollout_func,
+    ).train()
+    assert sorted(scored, key=str) == sorted(prompts * 2, key=str)
+    assert probes[0] != pytest.approx(probes[1], abs=1e-3), "the first step's weights reach the engine"
 
 
 @pytest.mark.slow
