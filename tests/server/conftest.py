@@ -35,7 +35,7 @@ def server(shared_server):
 
 @pytest.fixture
 def client(server):
-    http_client = openai.DefaultHttpxClient(trust_env=False)
+    http_client = openai.DefaultHttpxClient(trust_env=False, verify=False)
     settings = {"api_key": server.key, "max_retries": 0, "timeout": PATIENCE, "http_client": http_client}
     with openai.OpenAI(base_url=f"{server.url}/v1", **settings) as official:
         yield official

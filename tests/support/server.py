@@ -3,19 +3,20 @@
 import contextlib
 import http.client
 import json
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import re
+import runpy
 import socket
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import httpx
-import torch
 from prometheus_client.parser import text_string_to_metric_families
 
-from diffulex import Diffulex, cli
+from diffulex import Diffulex
 from support import checkpoint
 
 PATIENCE = 90
@@ -47,7 +48,9 @@ class Server:
         self.log_file, self.key = log, key
         log.touch()
         self.pid = self._start(command, [*map(str, flags), "--port", "0", *(["--api-key", key] if key else [])])
-        self.http = httpx.Client(timeout=PATIENCE, trust_env=False, limits=httpx.Limits(max_connections=None))
+        self.http = httpx.Client(
+            timeout=PATIENCE, trust_env=False, verify=False, limits=httpx.Limits(max_connections=None)
+        )
         try:
             self.url = self._await_log(r"Listening on (\S+)")[1]
         except BaseException:
@@ -137,17 +140,17 @@ def answer_on(connection):
 class RiggedServer(Server):
     """The same command, forked after the imports, with an engine that a test can hold or break."""
 
-    def __init__(self, log, flags, key=None, held=False):
+    def __init__(self, log, flags, held=False, **named):
         self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload(
-            ["diffulex.server.process", "diffulex.compat.server_flags", "transformers.tokenization_utils_tokenizers"]
-        )
+        self._context.set_forkserver_preload(["support.warm"])
+        with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
+            multiprocessing.forkserver.ensure_running()
         # Steps allowed, steps begun, whether one is waiting, and whether the next raises.
         self._rig = self._context.RawArray("q", [0 if held else sys.maxsize, 0, 0, 0])
-        super().__init__(log, flags, key=key)
+        super().__init__(log, flags, **named)
 
     def _start(self, command, flags):
-        self._process = self._context.Process(target=_run_rigged, args=(flags, self.log_file, self._rig))
+        self._process = self._context.Process(target=_run_rigged, args=([*command, *flags], self.log_file, self._rig))
         self._process.start()
         return self._process.pid
 
@@ -175,8 +178,7 @@ class RiggedServer(Server):
         self.release()
 
 
-def _run_rigged(flags, log, rig):
-    torch.set_num_threads(1)
+def _run_rigged(words, log, rig):
     os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), 2)
     os.dup2(2, 1)
     step, generate = Diffulex.step, Diffulex.generate
@@ -200,7 +202,8 @@ def _run_rigged(flags, log, rig):
         return generate(llm, *args, **named)
 
     Diffulex.step, Diffulex.generate = gated_step, gated_warm_up
-    sys.exit(cli.main(["serve", *flags]))
+    _, module, *sys.argv[1:] = words
+    runpy.run_module(module, run_name="__main__")
 
 
 class _Zeros(dict):
