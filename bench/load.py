@@ -6,7 +6,6 @@ import http.client
 import json
 import os
 import sys
-import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -129,18 +128,15 @@ def _read_stream(response: http.client.HTTPResponse, began: float, leave: bool) 
 
 def run(url: str, prompts: list[str], load: Load, api_key: str | None = None) -> dict[str, Any]:
     """Send the prompts in turn, over and over, and report on it."""
-    client, interrupted = Client(url, load, api_key), threading.Event()
+    client = Client(url, load, api_key)
 
     def ask(index: int) -> Sample:
         leave = int((index + 1) * load.disconnect) > int(index * load.disconnect)
-        return Sample("skipped") if interrupted.is_set() else client.ask(prompts[index % len(prompts)], leave)
+        return client.ask(prompts[index % len(prompts)], leave)
 
     began = time.perf_counter()
     with ThreadPoolExecutor(load.clients) as pool:
-        try:
-            samples = list(pool.map(ask, range(load.requests)))
-        finally:
-            interrupted.set()
+        samples = list(pool.map(ask, range(load.requests)))  # which, if interrupted, cancels those that wait
     return {"format": FORMAT, "load": dataclasses.asdict(load), **summarize(samples, time.perf_counter() - began)}
 
 

@@ -110,17 +110,12 @@ CALLING = [USER, say("assistant", "", tool_calls=[call(name="WORD", arguments={"
 PARTS = {
     "messages[0].name": {"messages": [say("user", name="WORD")]},
     "messages[1].name": {"messages": [USER, say("assistant", name="WORD"), USER]},
-    "messages[0].weight": {"messages": [say("user", weight=4711)]},
     "messages[1].refusal": {"messages": [USER, say("assistant", "", refusal="WORD"), USER]},
     "messages[1].function_call": {"messages": [USER, say("assistant", "", function_call={"name": "WORD"}), USER]},
     "messages[1].tool_calls": {"messages": CALLING},
     "messages[0].tool_calls": {"messages": [say("user", tool_calls=CALLING[1]["tool_calls"])]},
-    "messages[1].reasoning_content": {"messages": [USER, say("assistant", reasoning_content="WORD"), USER]},
-    "messages[1].reasoning": {"messages": [USER, say("assistant", reasoning="WORD")]},
-    "messages[1].content": {"messages": [USER, say("assistant", "<think>\nWORD\n</think>\n\nYes"), USER]},
-    "messages[1].content ": {"messages": [USER, say("assistant", "<think>\nWORD\n</think>\n\nYes")]},
-    "tools[0]": {"messages": [USER], "tools": [TOOL]},
-    "documents[0]": {"messages": [USER], "documents": [{"title": "WORD", "text": "WORD"}]},
+    "tools": {"messages": [USER], "tools": [TOOL]},
+    "documents": {"messages": [USER], "documents": [{"title": "WORD", "text": "WORD"}]},
     "chat_template_kwargs.mood": {"messages": [USER], "chat_template_kwargs": {"mood": "WORD"}},
     "chat_template_kwargs.thinking_option": {"messages": [USER], "chat_template_kwargs": {"thinking_option": "WORD"}},
 }
@@ -148,8 +143,6 @@ def test_a_tool_exchange_as_openais_client_echoes_it(ours, theirs, name):
     assert ours(source, [USER, asking | {"content": None}, *results], tools=[TOOL]) == theirs(
         source, [USER, asking, *results], tools=[TOOL]
     )
-    with refused("messages[2].tool_call_id"):
-        ours(source, [USER, asking, results[1], results[0]], tools=[TOOL])
     wrapped = [USER, say("assistant", "<think>\nHm.\n</think>\n\nYes"), say("user", "<tool_response>3</tool_response>")]
     assert ours(source, wrapped) == theirs(source, wrapped)
     thoughtless = [USER, say("assistant", "<think>\n\n</think>\n\nYes"), USER]
@@ -168,8 +161,6 @@ def test_content_parts_are_joined_in_every_role(ours, name, role):
     parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two", "cache_control": {"type": "ephemeral"}}]
     source = published(name)
     assert ours(source, [say(role, parts), USER]) == ours(source, [say(role, "one\ntwo"), USER])
-    with refused("messages[0].content[0].language"):
-        ours(source, [say(role, [parts[0] | {"language": "French"}]), USER])
 
 
 def test_templates_that_read_parts_only_in_part(ours):
@@ -189,8 +180,6 @@ def test_a_developer_is_the_system_unless_the_template_knows_better(ours):
     lumping = loop("{{ {'system': 'S', 'user': 'U'}.get(m.role, 'A') }}:{{ m.content }};")
     assert ours(lumping, messages) == "S:Be brief.;U:Hi;[assistant]"
     assert ours(OWN["any role"], messages) == "[developer]Be brief.;[user]Hi;[assistant]"
-    with refused("messages[0].role"):
-        ours(lumping, [say("critic"), USER])
     with refused("'critic'"):
         ours(raising, [say("critic"), USER])
 
@@ -201,7 +190,6 @@ def test_a_developer_is_the_system_unless_the_template_knows_better(ours):
         ("{{ m.content[:20] }}", "A short one.", "A text that runs well past the limit."),
         ("{{ m.content.split('\n')[0] }}", "One line.\n", "One line.\nAnother."),
         ("{{ m.content if not m.content.startswith('#') }}", "No. #1", "# Heading"),
-        ("{{ m.content.split('[/THINK]')[-1] | upper }}", "[THINK][/THINK] Yes", "[THINK]Hm[/THINK] Yes"),
         ("{{ m.content | trim | tojson(ensure_ascii=true) if '<x>' not in m.content }}", ' "日本"\n<y> ', "<x>"),
     ],
 )
@@ -216,18 +204,21 @@ def test_a_dropped_text_is_found_although_another_message_repeats_it(ours):
         ours(OWN["system first"], [USER, say("system"), USER])
 
 
-def test_a_tool_that_is_shown_in_part(ours):
-    source = loop(LINE, "{% for t in tools %}{{ t.function.name }}: {{ t.function.description }}{% endfor %}")
-    brief = {"type": "function", "function": {"name": "add", "description": "Adds.", "strict": False}}
-    brief["function"]["parameters"] = {"type": "object", "properties": {}}
-    assert ours(source, [USER], tools=[brief]) == "add: Adds.[user]Hi;[assistant]"
-    with refused("tools[0].function.parameters"):
-        ours(source, [USER], tools=[TOOL])
+@pytest.mark.parametrize(
+    "thinking",
+    [say("assistant", reasoning_content="Hm."), say("assistant", "<think>\nHm.\n</think>\n\nYes")],
+    ids=["apart", "inline"],
+)
+def test_a_template_may_drop_earlier_reasoning(ours, theirs, source, thinking):
+    assert ours(source, [thinking, USER]) == theirs(source, [thinking, USER])
+    for cut in ("m.content.split('</think>')[-1] | upper", "m.content.split('<think>')[0]"):
+        assert ours(loop("{{ CUT }}".replace("CUT", cut)), [USER, thinking, USER]).count("Hm.") == 0
 
 
 def test_keys_and_variables_that_steer_without_being_printed(ours, theirs):
     source = loop(
         "{{ '!' if m.loud }}{{ '~' if m.channel == 'aside' }}" + LINE,
+        "{%- generation %}{% endgeneration %}"
         "{{ 'Hurry.' if effort == 'low' }}{{ 'Think.' if budget is defined and budget > 100 }}",
     )
     request = {"messages": [say("user", loud=True, channel="aside")]}
@@ -310,8 +301,8 @@ def test_the_library_takes_transformers_options(llm, tokenizer, options):
         ({"documents": ["text"]}, "documents must be"),
         ({"tools": [lambda a: a]}, "tools has a function"),
         ({"chat_template_kwargs": ["mood"]}, "chat_template_kwargs must be"),
-        ({"chat_template": "template.jinja"}, "Conversation 0: The chat template leaves messages[0].content out"),
-        ({}, "Conversation 1: The chat template leaves messages[0].name out"),
+        ({"chat_template": "template.jinja"}, "Conversation 0: The chat template ignores messages[0].content"),
+        ({}, "Conversation 1: The chat template ignores messages[0].name"),
     ],
 )
 def test_the_library_names_what_it_refuses(llm, options, message):

@@ -113,7 +113,7 @@ def test_an_error_is_located_by_its_field_and_not_by_its_words():
     assert str(located(UsageError("seed is odd.", field="block_size"), origins)) == "a.yaml, line 2: seed is odd."
 
 
-@pytest.mark.parametrize(("hint", "value"), [(tuple[int, ...], (13, 19)), (list[int], []), (dict[int, str], {1: "a"})])
+@pytest.mark.parametrize(("hint", "value"), [(tuple[int, ...], (13, 19)), (list[int], []), (dict[int, int], {1: 2})])
 def test_the_playground_gets_text_that_reads_back(hint, value):
     [control] = json.loads(json.dumps(_describe(holder(hint, value))))["options"]
     assert control["kind"] == "str" and holder(hint, control["default"]).x == value

@@ -4,16 +4,11 @@ import argparse
 import contextlib
 import os
 import signal
-from typing import Any
 
 from diffulex.cli import flags
 from diffulex.contract.errors import UsageError
 from diffulex.contract.options import options_of
-from diffulex.contract.params import SamplingParams
-from diffulex.server.options import RequestDefaults, ServerOptions
-
-# A benchmark's seed is for its documents. As a default it would give every client the same draws.
-_NOT_FOR_REQUESTS = ("seed", "trace", "n", "logprobs", "adapter")
+from diffulex.server.options import ServerOptions
 
 
 def main(argv: list[str], as_module: bool = False) -> int:
@@ -29,6 +24,7 @@ def _serve(argv: list[str], as_module: bool) -> int:
     from diffulex.api import Diffulex
     from diffulex.compat.server_flags import PREFIX, add_original_flags, with_original_flags
     from diffulex.profiler import Profiler, ProfilerOptions
+    from diffulex.server.defaults import of_config
     from diffulex.server.process import serve
 
     parser = argparse.ArgumentParser(
@@ -59,6 +55,8 @@ def _serve(argv: list[str], as_module: bool) -> int:
     if not (model := args.checkpoint or model):
         raise UsageError("Name a model, as in `diffulex serve demo`, or a recipe with --config.")
     theirs, has_config = flags.given(args, PREFIX), args.config is not None
+    if args.sampling_from_config and not has_config:
+        raise UsageError("--sampling-from-config needs --config.")
     adapters = _adapters(args.lora_modules, server.served_model_name or model)
 
     def load() -> Diffulex:
@@ -75,7 +73,7 @@ def _serve(argv: list[str], as_module: bool) -> int:
         load,
         server,
         Profiler(profiling) if profiling.torch_profiler_dir else None,
-        _defaults(args.recipe) if args.sampling_from_config else None,
+        of_config(args.recipe) if args.sampling_from_config else None,
     )
 
 
@@ -89,12 +87,3 @@ def _adapters(words: list[str], model_name: str) -> dict[str, str]:
             raise UsageError(f"--lora-modules gives the name {name!r}, which the model or another adapter has.")
         adapters[name] = source
     return adapters
-
-
-def _defaults(recipe: Any) -> RequestDefaults:
-    """From a config's `eval:` section. One that names no temperature is greedy, as its benchmark is."""
-    if recipe is None:
-        raise UsageError("--sampling-from-config needs --config.")
-    declared = {name: each for name, each in options_of(SamplingParams).items() if name not in _NOT_FOR_REQUESTS}
-    given = {name: value for name, value in vars(recipe).items() if name in declared and value is not None}
-    return RequestDefaults({"temperature": 0.0} | given, recipe.chat_template_kwargs or {})

@@ -10,25 +10,21 @@ from diffulex.server import denoising, openai
 from diffulex.server.body import Body
 from diffulex.server.call import Call, Snapshot
 from diffulex.server.encoding import Encoder
-from diffulex.server.responses import Json, event_stream, json_response, new_id
+from diffulex.server.responses import Json, event_stream, json_response
 from diffulex.server.service import Service
 
 _ROLE_LINES = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
 """What stands in for a missing chat template."""
 
 
-def asks_for_original(body: Body) -> bool:
-    return denoising.STREAM_MODE.name in body.left
-
-
 async def generate(body: Body, service: Service) -> Response:
     delivery = body.delivery()
     watch = denoising.watch_of(body, delivery.stream)
     order = body.prompt_order([body.take_bulk("prompt")], delivery)
-    head = {"id": new_id("diffulex")}
     # The original's clients count on other fields being ignored. The answer at least says which were.
     ignored = {"ignored_fields": [name[:100] for name in body.left]} if body.left else {}
     call = await service.start(order, watch)
+    head = {"id": f"diffulex-{call.id}"}
     if delivery.stream:
         events = _events(call, service.encoder, head, ignored)
         return event_stream(events, lambda error: head | {"event": "error", "message": error.message})
@@ -36,7 +32,9 @@ async def generate(body: Body, service: Service) -> Response:
     return json_response(head | _reply(ending, service.encoder) | ignored)
 
 
-async def chat(body: Body, service: Service) -> Response:
+async def either_chat(body: Body, service: Service) -> Response:
+    if denoising.STREAM_MODE.name not in body.left:
+        return await openai.chat_completions(body, service)
     delivery = body.delivery()
     watch = denoising.watch_of(body, delivery.stream)
     options = openai.chat_options(body)

@@ -22,9 +22,16 @@ _LISTS, _MAPPINGS = (Sequence, list, tuple), (Mapping, dict)
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
-def option(default: T, help: str, *, low: float | None = None, high: float | None = None) -> T:
-    """Declare a dataclass field with its help text and its inclusive bounds, which in a list hold for each item."""
-    return dataclasses.field(default=default, metadata={"help": help, "low": low, "high": high})
+def option(
+    default: T, help: str, *, low: float | None = None, high: float | None = None, from_clients: bool | None = None
+) -> T:
+    """Declare a dataclass field with its help text and its inclusive bounds, which in a list hold for each item.
+
+    `from_clients` says whether a server's clients may set a strategy's option. By default they may, unless its type
+    allows free text, which could name a file.
+    """
+    metadata = {"help": help, "low": low, "high": high, "from_clients": from_clients}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,7 @@ class Option:
     high: float | None = None
     members: tuple[Any, ...] = ()
     """Where `kind` is None, the types that the annotation allows. Without any, a value is passed on unchecked."""
+    from_clients: bool = True
 
     def parse(self, value: Any) -> Any:
         """Check a value. Strings are read as the declared type, since flags and quoted YAML give nothing else."""
@@ -151,6 +159,13 @@ def _members(hint: Any) -> tuple[Any, ...]:
     return _united(hint) if all(_base(member) in known for member in _united(hint)) else ()
 
 
+def _holds_no_text(hint: Any) -> bool:
+    """Whether an annotation allows nothing but numbers, flags and fixed choices, at any depth."""
+    if hint in (bool, int, float, types.NoneType, ...) or _base(hint) is Literal:
+        return True
+    return bool(_members(hint) and typing.get_args(hint)) and all(map(_holds_no_text, typing.get_args(hint)))
+
+
 def _convert(value: Any, kind: type) -> Any:
     if kind is str and isinstance(value, str | os.PathLike):
         return os.fspath(value)
@@ -182,6 +197,7 @@ def _declared(cls: Any) -> dict[str, Option]:
         choices = typing.get_args(first) if _base(first) is Literal and not others else ()
         kind = type(choices[0]) if choices else first
         is_plain = kind in _KINDS and not others
+        from_clients = field.metadata.get("from_clients")
         declared[field.name] = Option(
             name=field.name,
             kind=kind if is_plain else None,
@@ -189,6 +205,7 @@ def _declared(cls: Any) -> dict[str, Option]:
             optional=types.NoneType in _united(hint),
             choices=choices,
             members=(first, *others) if not is_plain and _members(hint) else (),
+            from_clients=_holds_no_text(hint) if from_clients is None else from_clients,
             **{key: field.metadata[key] for key in ("help", "low", "high") if key in field.metadata},
         )
     return declared

@@ -1,13 +1,14 @@
 """The routes."""
 
 from collections.abc import Callable
-from typing import NoReturn, TypeVar
+from typing import NoReturn
 
 from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from diffulex.compat import server_routes as original
-from diffulex.contract.errors import UsageError
+from diffulex.contract.errors import UsageError, unknown
 from diffulex.profiler import Profiler, check_prefix
 from diffulex.server import openai, playground, schema, tokens
 from diffulex.server.body import Body
@@ -16,50 +17,51 @@ from diffulex.server.guard import Guard
 from diffulex.server.responses import json_response
 from diffulex.server.service import Service
 
-T = TypeVar("T")
+_POSTS = {
+    "/v1/completions": openai.completions,
+    "/v1/chat/completions": original.either_chat,
+    "/tokenize": tokens.tokenize,
+    "/detokenize": tokens.detokenize,
+    "/generate": original.generate,
+    "/playground/run": playground.run,
+}
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(service: Service, address: str) -> FastAPI:
+    """`address` is the one that the server listens on."""
     # No /docs: its page loads scripts from other hosts.
     app = FastAPI(openapi_url=None, exception_handlers={404: _not_found, 405: _wrong_method})
-    app.add_middleware(Guard, service=service)
+    app.add_middleware(Guard, service=service, address=address)
+    app.add_middleware(
+        CORSMiddleware, allow_origins=service.options.allowed_origins, allow_methods=["*"], allow_headers=["*"]
+    )
 
-    @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        return await openai.completions(Body(await request.body(), service), service)
+    async def post(request: Request) -> Response:
+        return await _POSTS[request.scope["route"].path](Body(await request.body(), service), service)
 
-    @app.post("/v1/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        body = Body(await request.body(), service)
-        return await (original.chat if original.asks_for_original(body) else openai.chat_completions)(body, service)
+    for path in _POSTS:
+        app.post(path)(post)
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return openai.models(service)
+        return json_response({"object": "list", "data": openai.models(service)})
 
-    @app.post("/tokenize")
-    async def tokenize(request: Request) -> Response:
-        return await tokens.tokenize(Body(await request.body(), service), service)
-
-    @app.post("/detokenize")
-    async def detokenize(request: Request) -> Response:
-        return await tokens.detokenize(Body(await request.body(), service), service)
-
-    @app.post("/generate")
-    async def generate(request: Request) -> Response:
-        return await original.generate(Body(await request.body(), service), service)
+    @app.get("/v1/models/{model:path}")
+    async def one_model(model: str) -> Response:
+        listed = {each["id"]: each for each in openai.models(service)}
+        if model not in listed:
+            raise HttpError("not_found", str(unknown("model", model, listed)), "model")
+        return json_response(listed[model])
 
     @app.post("/start_profile")
     async def start_profile(request: Request) -> Response:
         profiler = _profiler(service)
         prefix = check_prefix(Body(await request.body() or b"{}", service).take("profile_prefix"))
-        await _profile(service, lambda: profiler.start(prefix))
-        return json_response({"status": "ok"})
+        return await _profile(service, lambda: profiler.start(prefix))
 
     @app.post("/stop_profile")
     async def stop_profile() -> Response:
-        await _profile(service, _profiler(service).stop)
-        return json_response({"status": "ok"})
+        return await _profile(service, _profiler(service).stop)
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -80,17 +82,11 @@ def create_app(service: Service) -> FastAPI:
     async def openapi() -> Response:
         return json_response(schema.document(service))
 
-    @app.get("/")
-    async def page() -> Response:
-        return playground.page()
+    app.get("/")(playground.page)
 
     @app.get("/playground/options")
     async def playground_options() -> Response:
         return playground.options(service)
-
-    @app.post("/playground/run")
-    async def playground_run(request: Request) -> Response:
-        return await playground.run(Body(await request.body(), service), service)
 
     return app
 
@@ -101,13 +97,14 @@ def _profiler(service: Service) -> Profiler:
     return service.profiler
 
 
-async def _profile(service: Service, task: Callable[[], T]) -> T:
+async def _profile(service: Service, task: Callable[[], object]) -> Response:
     try:
-        return await service.between_steps(task)
+        await service.between_steps(task)
     except UsageError as error:
         raise HttpError("conflict", str(error)) from None
     except (OSError, RuntimeError) as error:
         raise HttpError("error", f"The profiler failed: {error}") from None
+    return json_response({"status": "ok"})
 
 
 async def _not_found(request: Request, _: Exception) -> NoReturn:

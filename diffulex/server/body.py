@@ -116,7 +116,7 @@ class Body:
         if not isinstance(suffix := self.take_bulk(SUFFIX.name), str | None):
             raise HttpError("malformed_body", "suffix must be a string.", SUFFIX.name)
         encode = functools.partial(self._encoder.prompts, prompts, special, suffix or "")
-        return self._order(encode, len(prompts), delivery, copies)
+        return self._order(lambda params: encode(params.max_tokens), len(prompts), delivery, copies)
 
     def chat_order(self, messages: Any, options: ChatOptions, delivery: Delivery, copies: int = 1) -> Order:
         if copies > self._limits.max_prompts:
@@ -132,10 +132,7 @@ class Body:
             for name, declared in chat_options(self._service).items()
         }
         values["chat_template"] = source
-        try:
-            return ChatOptions(**values)
-        except UsageError as error:
-            raise invalid(error.field, str(error)) from None
+        return ChatOptions(**values)
 
     def _chat_input(self, name: str) -> Any:
         """Bounded before its option checks it item by item."""
@@ -173,10 +170,17 @@ class Body:
         values = {name: self.take_option(each) for name, each in declared.items() if name != "stop"}
         if values["top_k"] == -1:
             values["top_k"] = 0
-        # The engine would also take the path of a Python file, and run it.
-        if (name := values["decoding_strategy"]) is not None and name not in registry.strategy_names():
-            raise invalid("decoding_strategy", str(unknown("decoding_strategy", name, registry.strategy_names())))
+        self._check_strategy(values["decoding_strategy"], values["decoding_options"] or {})
         return SamplingParams(**values, stop=self._stop(), adapter=self._adapter())
+
+    def _check_strategy(self, name: Any, options: Mapping[str, Any]) -> None:
+        """A client names no file: neither a strategy's, which the engine would run, nor one for it to open."""
+        if name is not None and name not in registry.strategy_names():
+            raise unknown("decoding_strategy", name, registry.strategy_names(), "decoding_strategy")
+        declared = options_of(type(self._encoder.config.strategy()) if name is None else registry.find_strategy(name))
+        if closed := [key for key in options if key in declared and not declared[key].from_clients]:
+            message = f"Only the server's operator sets {closed[0]}, unless it is declared with from_clients=True."
+            raise invalid("decoding_options", message)
 
     def _adapter(self) -> str | None:
         """Without adapters any name will do. With them, a mistyped one would get the base's answer unnoticed."""

@@ -2,10 +2,11 @@
 
 import asyncio
 import time
+import uuid
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass
-from typing import Literal, Self
+from dataclasses import dataclass, fields
+from typing import Any, Literal, Self
 
 from diffulex.contract.outputs import FinishReason, Output
 from diffulex.contract.params import SamplingParams
@@ -16,7 +17,7 @@ Watch = Literal["ending", "text", "steps"]
 """What a caller wants to hear of: the end alone, settled text as it grows, or every denoising step."""
 
 BACKLOG = 64
-"""Snapshots kept for a reader that lags. Each holds the whole answer so far, so dropping the oldest loses no text."""
+"""Snapshots kept for a call whose reader lags. Each holds its whole answer so far, so dropping one loses no text."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Snapshot:
     steps: int = 0
     max_tokens: int = 0
     completion_ids: tuple[int, ...] = ()
-    samples: tuple[Sample, ...] = ()
+    samples: tuple[Sample, ...] | None = None
 
     @property
     def filled_ids(self) -> list[int]:
@@ -48,28 +49,18 @@ class Snapshot:
 
     @classmethod
     def of(cls, output: Output) -> Self:
-        return cls(
-            output.prompt_tokens,
-            min(output.cached_tokens, output.prompt_tokens),
-            output.text,
-            tuple(output.token_ids),
-            tuple(output.draft_ids),
-            output.nfe,
-            output.seconds,
-            output.finish_reason,
-            output.error,
-            steps=output.steps,
-            max_tokens=output.max_tokens,
-            completion_ids=tuple(output.completion_ids),
-            samples=tuple(output.samples or ()),
-        )
+        values: dict[str, Any] = {each.name: getattr(output, each.name) for each in fields(cls)}
+        values["cached_tokens"] = min(output.cached_tokens, output.prompt_tokens)
+        values.update({name: tuple(value) for name, value in values.items() if isinstance(value, list)})
+        return cls(**values)
 
 
 class Call:
     """The answers that one request waits for. It lives on the event loop; the engine's thread only reads `watch`."""
 
-    def __init__(self, params: list[SamplingParams], watch: Watch) -> None:
-        self.params = params
+    def __init__(self, params: list[SamplingParams], copies: int, watch: Watch) -> None:
+        self.id = uuid.uuid4().hex
+        self.params, self.copies = params, copies
         self.watch = watch
         self.prompts: Sequence[Sequence[int | None]] = []
         """One for each answer, once they are encoded."""
@@ -83,7 +74,7 @@ class Call:
     def push(self, index: int, snapshot: Snapshot) -> None:
         self.latest[index] = snapshot
         self.unfinished -= snapshot.finish_reason is not None
-        self._backlogs.setdefault(index, deque(maxlen=BACKLOG)).append(snapshot)
+        self._backlogs.setdefault(index, deque(maxlen=max(1, BACKLOG // len(self.params)))).append(snapshot)
         self._changed.set()
 
     def fail(self, error: HttpError) -> None:

@@ -10,16 +10,13 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from diffulex.config import Config
 from diffulex.contract.errors import UsageError
-from diffulex.contract.params import SamplingParams
-from diffulex.engine.schedule.intake import require_infilling
 from diffulex.server.errors import invalid
-from diffulex.text.chat import ChatError, ChatOptions, ChatTemplate
+from diffulex.text.chat import ChatOptions, ChatTemplate
 from diffulex.text.prompts import encode_text, with_suffix
 
 logger = logging.getLogger("diffulex")
 
 DEEPEST = 32
-_USUAL = SamplingParams()
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 """How byte-level tokenizers spell bytes in their vocabularies."""
 
@@ -62,21 +59,11 @@ class Encoder:
         held = next((length for length in starts if last[-length:] in self._special_starts), 0)
         return "".join(before) + last[: len(last) - held]
 
-    def prompts(
-        self,
-        prompts: list[str | list[Any]],
-        add_special_tokens: bool,
-        suffix: str = "",
-        params: SamplingParams = _USUAL,
-    ) -> list[list[Any]]:
+    def prompts(self, prompts: list[Any], add_special_tokens: bool, suffix: str = "", gap: int = 0) -> list[list[Any]]:
         """The engine checks the ids. A suffix becomes ids here, after its gap, to spare the engine's thread."""
+        if suffix:
+            self._encode(suffix, False, "suffix")
         encoded = []
-        try:
-            if suffix:
-                require_infilling(self.config.strategy(params.decoding_strategy, params.decoding_options))
-                self._fitting(self._encode(suffix, False))
-        except UsageError as error:
-            raise invalid(error.field or "suffix", str(error).replace("The prompt", "The suffix")) from None
         for index, prompt in enumerate(prompts):
             try:
                 if isinstance(prompt, str):  # an empty one stays empty: it would pass as a lone BOS
@@ -84,31 +71,23 @@ class Encoder:
                 elif None in prompt and any(isinstance(part, str) for part in prompt):
                     raise UsageError("A prompt with holes holds token ids and nulls, and no text. /tokenize gives ids.")
                 if suffix:
-                    prompt = with_suffix(
-                        self.tokenizer, prompt, min(params.max_tokens, self.config.max_model_len), suffix
-                    )
-                encoded.append(self._fitting(prompt))
+                    prompt = with_suffix(self.tokenizer, prompt, min(gap, self.config.max_model_len), suffix)
             except UsageError as error:
                 raise invalid("prompt", f"Prompt {index}: " * (len(prompts) > 1) + str(error)) from None
+            encoded.append(prompt)
         return encoded
 
     def chat(self, messages: Any, options: ChatOptions) -> list[int]:
         source = options.chat_template
         template = self._template if source is None else ChatTemplate(self.tokenizer, source, self._variables)
-        self._check_size(messages)
-        try:
-            request = template.request(messages, options)
-            # Again, now that tool calls' arguments are parsed.
-            self._check_size([request["messages"], options.tools, options.chat_template_kwargs, options.documents])
-            text = template.prompt(request)
-        except ChatError as error:
-            raise invalid(error.field, str(error)) from None
-        ids = self._fitting(self._encode(text, options.add_special_tokens))
-        if loss := template.loss(request, text):  # last, since it renders again
-            if not options.allow_dropped_parts:
-                raise invalid(loss.field, f"{loss} Leave it out, or set allow_dropped_parts.")
-            logger.warning("%.300a", str(loss))
-        return ids
+        # A template runs as Python, and so takes turns with the engine's thread for as long as it renders.
+        most, others = self._max_chat_values, [options.tools, options.chat_template_kwargs, options.documents]
+        # Reading parses the tool calls' arguments, so there may be more values after it.
+        if not is_within(messages, most) or not is_within([messages := template.read(messages), *others], most):
+            limit = f"the limit of {most} values or {DEEPEST} levels of JSON"
+            raise invalid("messages", f"messages, tools, documents and chat_template_kwargs are over {limit}.")
+        text = template.prompt(messages, options, lambda loss: logger.warning("%.300a", loss))
+        return self._encode(text, options.add_special_tokens)
 
     def _bytes_of(self, token: int) -> bytes:
         """In the middle of a text, since some tokenizers drop a first token's space. It may be part of a character."""
@@ -120,33 +99,14 @@ class Encoder:
             return bytes(map(_BYTE_OF.__getitem__, piece))
         return text.encode()
 
-    def _check_size(self, chat: Any) -> None:
-        """A template runs as Python, and so takes turns with the engine's thread for as long as it renders."""
-        if not is_within(chat, self._max_chat_values):
-            limit = f"the limit of {self._max_chat_values} values or {DEEPEST} levels of JSON"
-            raise invalid("messages", f"messages, tools, documents and chat_template_kwargs are over {limit}.")
-
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+    def _encode(self, text: str, add_special_tokens: bool, field: str = "prompt") -> list[int]:
         """Megabytes take seconds and hundreds of MiB to tokenise, so a long text is tried from its start."""
         limit = self.config.max_model_len
         cut = 8 * limit
         while cut < len(text):
             # Twice the limit, since a cut can split the last word into more tokens than the whole text has for it.
             if len(encode_text(self.tokenizer, text[:cut], add_special_tokens)) > 2 * limit:
-                raise UsageError(f"The prompt is too long: its first {cut} characters pass max_model_len {limit}.")
+                message = f"The {field} is too long: its first {cut} characters pass max_model_len {limit}."
+                raise UsageError(message, field=field)
             cut *= 2
         return encode_text(self.tokenizer, text, add_special_tokens)
-
-    def _fitting(self, ids: list[Any]) -> list[Any]:
-        limit = self.config.max_model_len
-        if None in ids:
-            if len(ids) > limit:
-                raise UsageError(
-                    f"The prompt is too long: with its gaps it is over max_model_len {limit}. "
-                    "The gap before a suffix is max_tokens long."
-                )
-        elif len(ids) >= limit:
-            raise UsageError(
-                f"The prompt is too long: its {len(ids)} tokens leave no room within max_model_len {limit}."
-            )
-        return ids

@@ -11,6 +11,7 @@ REJECTIONS = {
     "invalid_request": 400,
     "malformed_body": 400,
     "invalid_api_key": 401,
+    "forbidden": 403,
     "not_found": 404,
     "method_not_allowed": 405,
     "body_timeout": 408,

@@ -1,6 +1,7 @@
 """An answer's tokens and their log-probabilities, in OpenAI's shapes and with vLLM's additions."""
 
 import codecs
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -58,7 +59,7 @@ class TokenFields:
         if self._asked.ids:
             fields["token_ids"] = snapshot.completion_ids[start:]
         if self._asked.logprobs is not None:
-            samples = snapshot.samples[start:]
+            samples = (snapshot.samples or ())[start:]
             fields["logprobs"] = self._for_chat(samples) if self._asked.is_chat else self._for_text(samples)
             fields["step_map"] = [sample.step for sample in samples]
         return fields
@@ -67,8 +68,12 @@ class TokenFields:
         return (self._asked.ids or self._asked.logprobs is not None) and len(snapshot.completion_ids) > self._given
 
     def _for_chat(self, samples: Sequence[Sample]) -> Json:
+        spelling = functools.cache(
+            lambda token: {"token": self._name(token), "bytes": [*self._encoder.bytes_of(token)]}
+        )
+
         def entry(token: int, logprob: float) -> Json:
-            return {"token": self._name(token), "logprob": _finite(logprob), "bytes": [*self._encoder.bytes_of(token)]}
+            return spelling(token) | {"logprob": _finite(logprob)}
 
         content = [
             entry(each.token, each.logprob) | {"top_logprobs": [entry(*best) for best in each.top_logprobs.items()]}

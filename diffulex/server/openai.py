@@ -4,6 +4,7 @@ import dataclasses
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from starlette.responses import Response
@@ -14,7 +15,7 @@ from diffulex.server.body import MODEL, Body
 from diffulex.server.call import Call, Snapshot
 from diffulex.server.errors import invalid
 from diffulex.server.logprobs import Asked, TokenFields
-from diffulex.server.responses import Json, event_stream, json_response, new_id
+from diffulex.server.responses import Json, dumps, event_stream, json_in_parts, json_response
 from diffulex.server.service import Order, Service
 from diffulex.text.chat import ChatOptions
 
@@ -88,14 +89,14 @@ CHAT = _Format(
 )
 
 
-def models(service: Service) -> Response:
+def models(service: Service) -> list[Json]:
     service.require_ready()
     model = {"id": service.model_name, "object": "model", "created": service.started, "owned_by": "diffulex"}
     config = service.encoder.config
     # vLLM's additions. Its benchmark loads the tokenizer from `root`.
     extra = {"root": config.model.name, "max_model_len": config.max_model_len}
     adapters = [{"id": name, "parent": service.model_name} for name in service.adapters]
-    return json_response({"object": "list", "data": [model | extra | each for each in ({}, *adapters)]})
+    return [model | extra | each for each in ({}, *adapters)]
 
 
 async def completions(body: Body, service: Service) -> Response:
@@ -121,9 +122,7 @@ def chat_options(body: Body) -> ChatOptions:
         if variables[REASONING_EFFORT.name] != effort:
             raise invalid("reasoning_effort", "reasoning_effort and chat_template_kwargs disagree. Send one.")
         options = dataclasses.replace(options, chat_template_kwargs=variables)
-    if body.left.get("tool_choice") == "none":  # nothing constrains the output, so the model must not hear of them
-        return dataclasses.replace(options, tools=None)
-    if options.tools and body.left.get("parallel_tool_calls") is False:
+    if options.tools and body.left.get("tool_choice") != "none" and body.left.get("parallel_tool_calls") is False:
         raise invalid("parallel_tool_calls", "parallel_tool_calls cannot be false with tools: nothing limits calls.")
     return options
 
@@ -137,7 +136,7 @@ def check_rest(body: Body) -> None:
 
 def head(service: Service, call: Call, form: _Format, kind: str) -> Json:
     model = call.params[0].adapter or service.model_name
-    return {"id": new_id(form.prefix), "object": kind, "created": int(time.time()), "model": model}
+    return {"id": f"{form.prefix}-{call.id}", "object": kind, "created": int(time.time()), "model": model}
 
 
 def usage(endings: list[Snapshot], copies: int = 1) -> Json:
@@ -174,40 +173,26 @@ async def _answer(body: Body, service: Service, order: Order, stream: bool, form
         return service.encoder.without_special_tokens(snapshot.text, ended) if skips else snapshot.text
 
     call = await service.start(order, "text" if stream else "ending")
+    answer = head(service, call, form, form.chunk if stream else form.whole)
+    # Where vLLM puts them: a chat has one prompt, and a completion one for each choice.
+    prompt_ids = [{"prompt_token_ids": prompt} if asked.ids else {} for prompt in call.prompts]
     if stream:
-        chunks = _chunks(call, head(service, call, form, form.chunk), form, show, tokens, order.copies, wanted)
-        return event_stream(_with_prompt_ids(chunks, call, form) if asked.ids else chunks)
+        return event_stream(_chunks(call, answer, form, show, tokens, prompt_ids, wanted))
     endings = await call.endings()
+    answer |= {"usage": usage(endings, call.copies)} | (prompt_ids[0] if form is CHAT else {})
 
-    def whole() -> Response:
-        choices = [
-            _choice(index, form.as_answer(show(ending)), ending) | tokens[index].take(ending)
-            for index, ending in enumerate(endings)
-        ]
-        answer = head(service, call, form, form.whole) | {"choices": choices, "usage": usage(endings, order.copies)}
-        if asked.ids:
-            _add_prompt_ids(answer, choices, call, form)
-        return json_response(answer)
+    def choice(index: int) -> Json:
+        fields = tokens[index].take(ending := endings[index]) | ({} if form is CHAT else prompt_ids[index])
+        return _choice(index, form.as_answer(show(ending)), ending) | fields
 
     if asked.logprobs is None:
-        return whole()
-    entries = (asked.logprobs + 1) * sum(len(ending.samples) for ending in endings)
-    return await service.off_loop(whole, entries * _ENTRY_BYTES)
-
-
-def _add_prompt_ids(answer: Json, choices: list[Json], call: Call, form: _Format) -> None:
-    """Where vLLM puts them: a chat has one prompt, and a completion one for each choice."""
-    for choice in choices:
-        (answer if form is CHAT else choice)["prompt_token_ids"] = call.prompts[choice["index"]]
-
-
-async def _with_prompt_ids(chunks: AsyncIterator[Json], call: Call, form: _Format) -> AsyncIterator[Json]:
-    """In the first chunk of each answer."""
-    started: set[int] = set()
-    async for chunk in chunks:
-        _add_prompt_ids(chunk, [choice for choice in chunk["choices"] if choice["index"] not in started], call, form)
-        started.update(choice["index"] for choice in chunk["choices"])
-        yield chunk
+        return json_response(answer | {"choices": [choice(index) for index in range(len(endings))]})
+    # As JSON they take many times their room, and long enough to hold up the event loop.
+    size = _ENTRY_BYTES * (asked.logprobs + 1) * max(len(ending.completion_ids) for ending in endings)
+    texts = (
+        await service.off_loop(partial(lambda at: dumps(choice(at)), index), size) for index in range(len(endings))
+    )
+    return json_in_parts(answer, "choices", texts)
 
 
 def _stream_options(options: Any) -> set[str]:
@@ -223,22 +208,31 @@ def _stream_options(options: Any) -> set[str]:
 
 
 async def _chunks(
-    call: Call, head: Json, form: _Format, show: Show, tokens: list[TokenFields], copies: int, wanted: set[str]
+    call: Call, head: Json, form: _Format, show: Show, tokens: list[TokenFields], firsts: list[Json], wanted: set[str]
 ) -> AsyncIterator[Json]:
-    sent: dict[int, int] = {}
-    tail: Json = {"usage": None} if wanted else {}
+    """`firsts` are the fields that only an answer's first chunk has."""
+
+    def chunk(choice: Json, snapshot: Snapshot) -> Json:
+        first, firsts[choice["index"]] = firsts[choice["index"]], {}
+        # As in vLLM, a running usage is of this chunk's answer alone.
+        tail = {"usage": usage([snapshot]) if "continuous_usage_stats" in wanted else None} if wanted else {}
+        return head | tail | ({"choices": [choice], **first} if form is CHAT else {"choices": [choice | first]})
+
+    # OpenAI's client needs the answers of a chat to open in order, and counts the tokens of an opening twice.
+    for index, prompt in enumerate(call.prompts if form is CHAT else ()):
+        yield chunk(_choice(index, form.as_piece("", True), Snapshot()), Snapshot(len(prompt)))
+    sent = [0] * len(tokens)
     async for index, snapshot in call.updates():
-        text, ended = show(snapshot), snapshot.finish_reason is not None
-        if "continuous_usage_stats" in wanted:  # as in vLLM, of this chunk's answer alone
-            tail = {"usage": usage([snapshot])}
-        if (piece := text[sent.get(index, 0) :]) or (ended and index not in sent) or tokens[index].has_news(snapshot):
-            choice = _choice(index, form.as_piece(piece, index not in sent), Snapshot()) | tokens[index].take(snapshot)
-            yield head | {"choices": [choice]} | tail
+        text = show(snapshot)
+        if (piece := text[sent[index] :]) or tokens[index].has_news(snapshot):
+            yield chunk(
+                _choice(index, form.as_piece(piece, False), Snapshot()) | tokens[index].take(snapshot), snapshot
+            )
             sent[index] = len(text)
-        if ended:
-            yield head | {"choices": [_choice(index, form.as_piece("", False), snapshot)]} | tail
+        if snapshot.finish_reason is not None:
+            yield chunk(_choice(index, form.as_piece("", False), snapshot), snapshot)
     if "include_usage" in wanted:
-        yield head | {"choices": [], "usage": usage(call.latest, copies)}
+        yield head | {"choices": [], "usage": usage(call.latest, call.copies)}
 
 
 def _choice(index: int, content: Json, ending: Snapshot) -> Json:

@@ -27,7 +27,7 @@ _SAMPLING = {"max_tokens": 128, "temperature": 0.0, "seed": None, "speculative_s
 _CHAT = Option("chat", bool, False, False, ())
 
 
-def page() -> Response:
+async def page() -> Response:
     return HTMLResponse(_PAGE, headers={"Content-Security-Policy": _POLICY})
 
 
@@ -46,12 +46,13 @@ def options(service: Service) -> Response:
             continue
         trained = name in config.model.trained_for or not registry.is_built_in(name)
         strategies.append({"name": name, "label": name, "trained": trained, **described})
+    declared, defaults = sampling_options(service), service.defaults.sampling
     return json_response(
         {
             "model": service.model_name,
             "is_demo": config.model.name == "demo",
             "chat": bool(service.encoder.tokenizer.chat_template),
-            "sampling": [_control(sampling_options(service)[name], value) for name, value in _SAMPLING.items()],
+            "sampling": [_control(declared[name], defaults.get(name, usual)) for name, usual in _SAMPLING.items()],
             "strategies": strategies,
         }
     )
@@ -69,7 +70,7 @@ async def run(body: Body, service: Service) -> Response:
 
 def _describe(strategy: Any) -> Json:
     controls = []
-    for option in options_of(type(strategy)).values():
+    for option in (each for each in options_of(type(strategy)).values() if each.from_clients):
         value = vars(strategy)[option.name]
         if option.kind is not None:
             controls.append(_control(option, value))

@@ -9,7 +9,6 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
 from types import FrameType
 
 import uvicorn
@@ -19,8 +18,9 @@ from diffulex.console.logs import borrowed_logger
 from diffulex.contract.errors import UsageError, warn
 from diffulex.profiler import Profiler
 from diffulex.server.app import create_app
+from diffulex.server.defaults import RequestDefaults
 from diffulex.server.errors import HttpError
-from diffulex.server.options import RequestDefaults, ServerOptions
+from diffulex.server.options import ServerOptions
 from diffulex.server.service import Service
 
 logger = logging.getLogger("diffulex")
@@ -40,10 +40,10 @@ def serve(
 ) -> int:
     """Serve until a signal (exit status 0) or until the engine fails (1). The port opens before the model loads."""
     with _logging_at(options.log_level):
-        with _listen(options) as listener:
-            service_of = partial(Service, load, options, profiler, defaults or RequestDefaults())
-            server = asyncio.run(_serve(service_of, listener))
-        service = server.service
+        with _listen(options) as listener, asyncio.Runner() as runner:
+            service = Service(load, options, profiler, defaults or RequestDefaults())
+            server = _Server(service, listener.getsockname()[0])
+            runner.run(server.serve([listener]))
         service.worker.stop()
         service.worker.join(max(_ENGINE_EXIT, server.deadline - time.monotonic()) if service.capacity else _ENGINE_EXIT)
     if isinstance(service.error, UsageError) and not service.capacity:
@@ -60,19 +60,16 @@ def serve(
 class _Server(uvicorn.Server):
     """uvicorn would close the port at a signal. This one keeps it open while it drains, to answer 503."""
 
-    def __init__(self, service: Service) -> None:
-        config = uvicorn.Config(
-            create_app(service), lifespan="off", ws="none", log_config=None, log_level=service.options.log_level
-        )
-        super().__init__(config)
+    def __init__(self, service: Service, address: str) -> None:
+        app, level = create_app(service, address), service.options.log_level
+        super().__init__(uvicorn.Config(app, lifespan="off", ws="none", log_config=None, log_level=level))
         self.service = service
         self.deadline = 0.0
-        self._loop = asyncio.get_running_loop()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         # A second signal ends the drain at once.
         self.deadline = time.monotonic() + (0 if self.deadline else self.service.options.drain_timeout)
-        self._loop.call_soon_threadsafe(self.service.drain)
+        self.service.post(self.service.drain)
 
     async def main_loop(self) -> None:
         self.service.worker.start()
@@ -104,12 +101,6 @@ class _Server(uvicorn.Server):
             or any(connection.transport.get_write_buffer_size() for connection in self.server_state.connections)
         ):
             await asyncio.sleep(_POLL)
-
-
-async def _serve(service: Callable[[], Service], listener: socket.socket) -> _Server:
-    server = _Server(service())  # which needs the running loop
-    await server.serve([listener])
-    return server
 
 
 def _listen(options: ServerOptions) -> socket.socket:

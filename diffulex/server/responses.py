@@ -1,7 +1,6 @@
 """JSON and server-sent events."""
 
 import json
-import uuid
 from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any
 
@@ -12,12 +11,21 @@ from diffulex.server.errors import HttpError
 Json = dict[str, Any]
 
 
-def new_id(prefix: str) -> str:
-    return f"{prefix}-{uuid.uuid4().hex}"
-
-
 def json_response(content: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(_dumps(content), status, headers, "application/json")
+    return Response(dumps(content), status, headers, "application/json")
+
+
+def json_in_parts(content: Json, name: str, items: AsyncIterator[str]) -> Response:
+    """`content` with one more field, a list whose items are made only as the client reads."""
+
+    async def parts() -> AsyncIterator[str]:
+        before = dumps(content | {name: []}).removesuffix("]}")
+        async for item in items:
+            yield before + item
+            before = ","
+        yield "]}"
+
+    return StreamingResponse(parts(), media_type="application/json")
 
 
 def event_stream(events: AsyncIterator[Json], on_error: Callable[[HttpError], Json] = HttpError.body) -> Response:
@@ -26,15 +34,15 @@ def event_stream(events: AsyncIterator[Json], on_error: Callable[[HttpError], Js
     async def lines() -> AsyncIterator[str]:
         try:
             async for event in events:
-                yield f"data: {_dumps(event)}\n\n"
+                yield f"data: {dumps(event)}\n\n"
         except HttpError as error:
-            yield f"data: {_dumps(on_error(error))}\n\n"
+            yield f"data: {dumps(on_error(error))}\n\n"
         yield "data: [DONE]\n\n"
 
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     return StreamingResponse(lines(), headers=headers, media_type="text/event-stream")
 
 
-def _dumps(content: Json) -> str:
+def dumps(content: Json) -> str:
     # ASCII only: an error may quote a lone surrogate, and some clients split lines at U+2028 and U+0085.
     return json.dumps(content, separators=(",", ":"), ensure_ascii=True)

@@ -65,6 +65,8 @@ def document(service: Service) -> Json:
     }
     gets = {
         "/v1/models": _operation("models", "The model and its adapters.", _object({"data": _list(_ref("Model"))})),
+        "/v1/models/{model}": _operation("model", "One of them.", _ref("Model"))
+        | {"parameters": [{"name": "model", "in": "path", "required": True, "schema": _TEXT}]},
         "/health": health | {"security": []},
         "/metrics": metrics,
     }

@@ -14,10 +14,11 @@ from diffulex.contract.outputs import Stats
 from diffulex.contract.params import SamplingParams
 from diffulex.profiler import Profiler
 from diffulex.server.call import Call, Snapshot, Watch
+from diffulex.server.defaults import RequestDefaults, of_checkpoint
 from diffulex.server.encoding import Encoder
 from diffulex.server.errors import HttpError, unless
 from diffulex.server.metrics import Metrics
-from diffulex.server.options import RequestDefaults, ServerOptions
+from diffulex.server.options import ServerOptions
 from diffulex.server.worker import Update, Worker
 
 T = TypeVar("T")
@@ -25,6 +26,8 @@ T = TypeVar("T")
 logger = logging.getLogger("diffulex")
 
 _SMALL_BODY = 64 << 10
+_ENTRIES_PER_PLACE = 8192
+"""Log-probabilities that take about 1 MiB, as a long answer without them does."""
 _REFUSALS = {
     "loading": "The model is still loading.",
     "draining": "The server is shutting down.",
@@ -49,26 +52,29 @@ class Service:
     """Everything here runs on the event loop. Of the engine it reads only the config and the tokenizer."""
 
     def __init__(
-        self, load: Callable[[], Diffulex], options: ServerOptions, profiler: Profiler | None, defaults: RequestDefaults
+        self,
+        load: Callable[[], Diffulex],
+        options: ServerOptions,
+        profiler: Profiler | None,
+        defaults: RequestDefaults,
     ) -> None:
-        loop = asyncio.get_running_loop()
+        self._loop = asyncio.get_event_loop()
         self.options = options
         self.defaults = defaults
         self.profiler = profiler
         self.state: Literal["loading", "ready", "draining", "failed"] = "loading"
         self.error: BaseException | None = None
         self.started = int(time.time())
-        self.closed: asyncio.Future[HttpError] = loop.create_future()
+        self.closed: asyncio.Future[HttpError] = self._loop.create_future()
         """Set once nothing more will be admitted."""
         self.metrics = Metrics(lambda: self.queue_depth)
-        self.worker = Worker(load, self, self._post, profiler)
+        self.worker = Worker(load, self, self.post, profiler)
         self.encoder: Encoder
         self.model_name: str
         self.adapters: list[str] = []
         self.capacity = 0
-        self._loop = loop
         self._calls: dict[Call, asyncio.TimerHandle] = {}
-        self._open = 0
+        self._open = self._taken = 0
         # Large bodies queue up behind each other, never in front of an ordinary prompt.
         self._small_lane, self._large_lane = ThreadPoolExecutor(2), ThreadPoolExecutor(1)
 
@@ -88,17 +94,17 @@ class Service:
 
     async def start(self, order: Order, watch: Watch) -> Call:
         """Returns once the engine has accepted every prompt. The call lasts no longer than the task that made it."""
-        self._admit(len(order.params))
-        call = Call(order.params, watch)
+        places = self._admit(order.params)
+        call = Call(order.params, order.copies, watch)
         late = HttpError("timeout", f"The request did not end within its {order.timeout:g} s.")
         self._calls[call] = self._loop.call_later(order.timeout, self._fail, call, late)
         task = asyncio.current_task()
         assert task is not None
-        task.add_done_callback(lambda _: self._fail(call, HttpError("disconnected", "The client has left.")))
+        task.add_done_callback(lambda _: self._release(call, places))
         try:
-            prompts = call.prompts = await unless(call.failure, self.off_loop(order.encode, order.body_bytes))
+            call.prompts = await unless(call.failure, self.off_loop(order.encode, order.body_bytes))
             if call in self._calls:  # its abort may have gone ahead
-                await unless(call.failure, asyncio.wrap_future(self.worker.add(call, prompts, self.max_branch_rows)))
+                await unless(call.failure, asyncio.wrap_future(self.worker.add(call, self.max_branch_rows)))
         except (HttpError, UsageError) as error:
             self._fail(call, error if isinstance(error, HttpError) else HttpError("invalid_request", str(error)))
             raise
@@ -126,6 +132,8 @@ class Service:
     def on_ready(self, llm: Diffulex, stats: Stats) -> None:
         engine = llm.config.options
         try:
+            if not self.defaults.origin and self.options.generation_config == "auto":
+                self.defaults = of_checkpoint(llm.config.model.location.folder)
             variables = self.defaults.chat_template_kwargs
             self.encoder = Encoder(llm.tokenizer, llm.config, self.options.max_chat_values, variables)
         except Exception as error:  # the loop would only log it, and leave the server loading for good
@@ -138,7 +146,8 @@ class Service:
         if self.state == "loading":
             self.state = "ready"
             if settings := {**self.defaults.sampling, **self.defaults.chat_template_kwargs}:
-                logger.info("Requests default to %s.", ", ".join(f"{key}={value!r}" for key, value in settings.items()))
+                listed = ", ".join(f"{key}={value!r}" for key, value in settings.items())
+                logger.info("Requests default to %s, from %s.", listed, self.defaults.origin)
             logger.info("Ready: serving %s.", self.model_name)
 
     def on_step(self, updates: list[Update], stats: Stats) -> None:
@@ -160,20 +169,34 @@ class Service:
         if not self.closed.done():
             self.closed.set_result(failure)
 
-    def _post(self, function: Callable[..., None], *args: object) -> None:
+    def post(self, function: Callable[..., None], *args: object) -> None:
         try:
             self._loop.call_soon_threadsafe(function, *args)
         except RuntimeError:
             if not self._loop.is_closed():  # a last step may outlast the loop
                 raise
 
-    def _admit(self, count: int) -> None:
+    def _admit(self, answers: list[SamplingParams]) -> int:
+        """Take places for the most that these answers can hold, and give their number."""
         self.require_ready()
-        if count > self.capacity:
-            raise UsageError(f"The request asks for {count} answers, and the server holds at most {self.capacity}.")
-        if self._open + count > self.capacity:
-            raise HttpError("queue_full", f"The queue is full: {self._open} of {self.capacity} places are taken.")
-        self._open += count
+        longest, most = self.encoder.config.max_model_len, self.options.max_logprob_entries
+        entries = sum(min(p.max_tokens, longest) * (p.logprobs + 1) for p in answers if p.logprobs is not None)
+        if entries > most:
+            advice = "Ask for fewer answers, tokens or top log-probabilities."
+            raise UsageError(f"The answers may list {entries} log-probabilities, over the limit of {most}. {advice}")
+        places = len(answers) + entries // _ENTRIES_PER_PLACE
+        if places > self.capacity:
+            raise UsageError(f"The request's answers take {places} places, and the server has at most {self.capacity}.")
+        if self._taken + places > self.capacity:
+            raise HttpError("queue_full", f"The queue is full: {self._taken} of {self.capacity} places are taken.")
+        self._taken += places
+        self._open += len(answers)
+        return places
+
+    def _release(self, call: Call, places: int) -> None:
+        """An answer is held until its client has read it or has left, which may be long after it ended."""
+        self._taken -= places
+        self._fail(call, HttpError("disconnected", "The client has left."))
 
     def _deliver(self, call: Call, index: int, snapshot: Snapshot) -> None:
         elapsed = time.perf_counter() - call.began

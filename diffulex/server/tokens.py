@@ -2,7 +2,6 @@
 
 from starlette.responses import Response
 
-from diffulex.contract.errors import UsageError
 from diffulex.server import openai
 from diffulex.server.body import ADD_SPECIAL_TOKENS, Body
 from diffulex.server.errors import invalid
@@ -31,9 +30,6 @@ async def detokenize(body: Body, service: Service) -> Response:
     openai.check_rest(body)
 
     def decode() -> str:
-        try:
-            return encoder.decode(ids and encode_prompt(encoder.tokenizer, ids, encoder.config.model.vocab_size))
-        except UsageError as error:
-            raise invalid("tokens", str(error)) from None
+        return encoder.decode(ids and encode_prompt(encoder.tokenizer, ids, encoder.config.model.vocab_size))
 
     return json_response({"prompt": await service.off_loop(decode, body.size)})

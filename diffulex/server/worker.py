@@ -4,7 +4,7 @@ import gc
 import logging
 import queue
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
@@ -15,8 +15,7 @@ from diffulex.contract.outputs import Output, Stats
 from diffulex.contract.params import SamplingParams
 from diffulex.profiler import Profiler
 from diffulex.server.call import Call, Snapshot
-from diffulex.server.errors import HttpError
-from diffulex.text.prompts import Prompt
+from diffulex.server.errors import HttpError, invalid
 
 T = TypeVar("T")
 Update = tuple[Call, int, Snapshot]
@@ -79,9 +78,9 @@ class Worker(threading.Thread):
         self._inbox.put(run)
         return future
 
-    def add(self, call: Call, prompts: Sequence[Prompt], max_branch_rows: int) -> "Future[None]":
+    def add(self, call: Call, max_branch_rows: int) -> "Future[None]":
         """Queue one prompt for each of the call's params. If one is refused, none runs."""
-        return self.submit(lambda: self._add(call, prompts, max_branch_rows))
+        return self.submit(lambda: self._add(call, max_branch_rows))
 
     def abort(self, call: Call) -> None:
         self._inbox.put(lambda: self._abort(call))
@@ -150,16 +149,17 @@ class Worker(threading.Thread):
             except (OSError, RuntimeError) as error:
                 logger.error("The profile is lost: %s", error)
 
-    def _add(self, call: Call, prompts: Sequence[Prompt], max_branch_rows: int) -> None:
+    def _add(self, call: Call, most_rows: int) -> None:
         # A request that nobody watches can be rerun whole if its replica dies.
         stream = call.watch != "ending" or self._llm.config.options.data_parallel_size == 1
-        for index, (prompt, params) in enumerate(zip(prompts, call.params, strict=True)):
+        for index, (prompt, params) in enumerate(zip(call.prompts, call.params, strict=True)):
             try:
-                req_id = self._llm.add_request(prompt, params, stream=stream, max_branch_rows=max_branch_rows)
+                req_id = self._llm.add_request(prompt, params, stream=stream, max_branch_rows=most_rows, group=call.id)
             except Exception as error:  # a strategy's own checks run here, and may raise anything
                 self._abort(call)
                 if isinstance(error, ValueError):
-                    raise HttpError("invalid_request", f"Prompt {index}: " * (len(prompts) > 1) + str(error)) from None
+                    which = f"Prompt {index // call.copies}: " * (len(call.prompts) > call.copies)
+                    raise invalid(getattr(error, "field", None), f"{which}{error}") from None
                 logger.exception("A request could not be added.")
                 raise HttpError("error", f"The request could not be added: {type(error).__name__}: {error}") from None
             self._answers[req_id] = _Answer(call, index, Snapshot())

@@ -3,13 +3,16 @@
 import functools
 import inspect
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
+
+from jinja2.meta import find_undeclared_variables
+from jinja2.sandbox import SandboxedEnvironment
 
 from diffulex.contract.errors import UsageError, warn
 from diffulex.contract.options import Checked, option
-from diffulex.text.chat_audit import Path, Request, dropped_part, reads_variable, spell
 from diffulex.text.prompts import encode_text
 
 Message = Mapping[str, Any]
@@ -17,14 +20,14 @@ Messages = Sequence[Message]
 
 # Passed on by `apply_chat_template` to its renderer, where a caller's value would collide with the library's.
 _RENDERER_ARGUMENTS = {"messages", "conversations"}
+_TEXTS = ("content", "text", "name", "refusal")
+"""The keys whose strings a template must show. Reasoning is not among them, since templates drop it by design."""
 _USER: Message = {"role": "user", "content": "."}
 _ANSWER: Message = {"role": "assistant", "content": "."}
 
 
 class ChatError(UsageError):
     """`field` is the argument of the request that is at fault."""
-
-    field: str
 
     def __init__(self, message: str, field: str = "messages") -> None:
         super().__init__(message, field=field)
@@ -56,6 +59,9 @@ class ChatOptions(Checked):
                 raise ChatError("tools must be a list of objects.", "tools")
 
 
+_USUAL = ChatOptions()
+
+
 class ChatTemplate:
     """Takes messages in OpenAI's shapes.
 
@@ -75,7 +81,7 @@ class ChatTemplate:
         prompts = []
         for index, messages in enumerate(conversations):
             try:
-                text = self._checked(messages, options)
+                text = self.prompt(self.read(messages), options)
             except ChatError as error:
                 error.args = (f"Conversation {index}: " * (len(conversations) > 1) + str(error),)
                 raise
@@ -89,63 +95,85 @@ class ChatTemplate:
     def render(self, messages: Messages, tools: Any = None, variables: Mapping[str, Any] | None = None) -> str:
         """For a prompt that a config describes. A config outlives a change of model, so a loss is only a warning."""
         options = ChatOptions(tools=tools, chat_template_kwargs=variables, allow_dropped_parts=True)
-        return self._checked(messages, options)
+        return self.prompt(self.read(messages), options)
 
-    def request(self, messages: Any, options: ChatOptions) -> Request:
-        """Check the shapes of a conversation, and put it together with its options."""
+    def read(self, messages: Any) -> Messages:
+        """Check a conversation, and give it the shapes that the template reads."""
         if not (self._source or self._tokenizer.chat_template):
             raise ChatError("This tokenizer has no chat template. Pass a plain prompt, or set tokenizer_path.")
         if not isinstance(messages, list | tuple) or not messages:
             raise ChatError("messages must be a list with at least one message.")
+        return [self._adapt(self._message(each, f"messages[{index}]")) for index, each in enumerate(messages)]
+
+    def prompt(self, messages: Messages, options: ChatOptions, report: Callable[[str], None] = warn) -> str:
+        """The text up to where the model's answer starts, for what `read` gave. `report` hears of an allowed loss."""
         if clashes := ", ".join(sorted(self._reserved.intersection(options.chat_template_kwargs or ()))):
             message = f"chat_template_kwargs holds template variables only, and cannot set {clashes}."
             raise ChatError(message, "chat_template_kwargs")
-        return _request([self._message(each, f"messages[{index}]") for index, each in enumerate(messages)], options)
-
-    def prompt(self, request: Request) -> str:
-        """The text up to where the model's answer starts."""
-        return self._apply({**request, "messages": [self._adapt(message) for message in request["messages"]]})
-
-    def loss(self, request: Request, prompt: str) -> ChatError | None:
-        """The first thing that the request says and its prompt doesn't."""
-        if path := dropped_part(request, prompt, self._try):
-            return ChatError(_describe(path, request), path[0])
-        for name, value in request["chat_template_kwargs"].items():
-            source = self._tokenizer.get_chat_template(self._source, request["tools"])
-            if value is not None and not reads_variable(name, source, request, self._try):
-                return ChatError(f"The chat template ignores chat_template_kwargs.{name}.", "chat_template_kwargs")
-        is_closed = not (request["add_generation_prompt"] or request["continue_final_message"])
-        if is_closed and self._always_opens_answer and self._try({**request, "add_generation_prompt": True}) == prompt:
-            message = "The chat template ignores add_generation_prompt, and always opens a new answer."
-            return ChatError(message, "add_generation_prompt")
-        return None
-
-    def _checked(self, messages: Messages, options: ChatOptions) -> str:
-        request = self.request(messages, options)
-        prompt = self.prompt(request)
-        if loss := self.loss(request, prompt):
+        prompt = self._apply(messages, options)
+        if lost := self._lost_text(messages, options) or self._lost_option(messages, options, prompt):
             if not options.allow_dropped_parts:
-                raise ChatError(f"{loss} Leave it out, or set allow_dropped_parts.", loss.field)
-            warn(str(loss))
+                advice = "Leave it out, or set allow_dropped_parts."
+                raise ChatError(f"The chat template ignores {lost}. {advice}", re.split(r"\W", lost)[0])
+            report(f"The chat template ignores {lost}.")
         return prompt
 
-    def _apply(self, request: Request) -> str:
-        arguments = {**self._defaults, **request, **request["chat_template_kwargs"]}
-        messages = arguments.pop("messages")
-        del arguments["chat_template_kwargs"]
+    def _lost_text(self, messages: Messages, options: ChatOptions) -> str | None:
+        """Templates trim and escape texts, and texts repeat. So each is looked for by a mark of its own."""
+        places: dict[str, str] = {}
+
+        def marked(value: Any, place: str, role: str) -> Any:
+            if isinstance(value, Mapping):
+                return {key: marked(each, f"{place}.{key}", role) for key, each in value.items()}
+            if isinstance(value, list | tuple):
+                return [marked(each, f"{place}[{index}]", role) for index, each in enumerate(value)]
+            key = place.rpartition(".")[2]
+            is_implied = role == "tool" and key == "name"  # a result's place tells which call it answers
+            if key not in _TEXTS or is_implied or not (isinstance(value, str) and value.strip()):
+                return value
+            places[mark := f"~{len(places)}~"] = place
+            return mark if role == "assistant" else value.rstrip() + mark  # an answer may be reasoning alone
+
+        copies = [marked(each, f"messages[{index}]", each["role"]) for index, each in enumerate(messages)]
+        shown = set(re.findall(r"~\d+~", self._apply(copies, options)))
+        return next((place for mark, place in places.items() if mark not in shown), None)
+
+    def _lost_option(self, messages: Messages, options: ChatOptions, prompt: str) -> str | None:
+        if options.tools and self._try(messages, replace(options, tools=None)) == prompt:
+            return "tools"
+        if options.documents and self._try(messages, replace(options, documents=None)) == prompt:
+            return "documents"
+        for name, value in (options.chat_template_kwargs or {}).items():
+            source = self._tokenizer.get_chat_template(self._source, options.tools or None)
+            if value is not None and name not in _variables_of(source):
+                return f"chat_template_kwargs.{name}"
+        is_closed = not (options.add_generation_prompt or options.continue_final_message)
+        if is_closed and self._always_opens_answer:
+            opened = self._try(messages, replace(options, add_generation_prompt=True))
+            return "add_generation_prompt, and always opens a new answer" if opened == prompt else None
+        return None
+
+    def _apply(self, messages: Messages, options: ChatOptions) -> str:
         try:
             return self._tokenizer.apply_chat_template(
-                messages, chat_template=self._source, tokenize=False, **arguments
+                messages,
+                tools=options.tools or None,
+                documents=options.documents or None,
+                chat_template=self._source,
+                add_generation_prompt=options.add_generation_prompt,
+                continue_final_message=options.continue_final_message,
+                tokenize=False,
+                **{**self._defaults, **(options.chat_template_kwargs or {})},
             )
         except Exception as error:  # a template is the checkpoint's own program, and may raise anything
             roles = ", ".join(dict.fromkeys(repr(message["role"]) for message in messages))
             raise ChatError(f"The chat template refused these messages: {error} (Their roles: {roles}.)") from error
 
-    def _try(self, request: Request) -> str | None:
+    def _try(self, messages: Messages, options: ChatOptions = _USUAL) -> str:
         try:
-            return self.prompt(request)
+            return self._apply(messages, options)
         except ChatError:
-            return None
+            return ""
 
     def _message(self, message: Any, where: str) -> Message:
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
@@ -192,14 +220,14 @@ class ChatTemplate:
 
     def _probe_content(self, role: str, as_parts: bool) -> bool:
         parts = [{"type": "text", "text": "probe"}]
-        shown = self._probe(_around(role, parts if as_parts else "probe"))
+        shown = self._try(_around(role, parts if as_parts else "probe"))
         return "probe" in shown and str(parts) not in shown
 
     @functools.cached_property
     def _knows_developer(self) -> bool:
         """It shows the message, and not just as it would any stranger's."""
         for before in ([], [_USER, _ANSWER]):
-            shown, strangers = (self._probe([*before, *_around(role, "probe")]) for role in ("developer", "stranger"))
+            shown, strangers = (self._try([*before, *_around(role, "probe")]) for role in ("developer", "stranger"))
             if "probe" in shown and shown != strangers:
                 return True
         return False
@@ -207,31 +235,21 @@ class ChatTemplate:
     @functools.cached_property
     def _reads_text_arguments(self) -> bool:
         arguments = '{"probe":1}'
-        return arguments in self._probe(_around("tool", ".", arguments))
+        return arguments in self._try(_around("tool", ".", arguments))
 
     @functools.cached_property
     def _always_opens_answer(self) -> bool:
         """Some templates have no generation prompt at all. Those write the same after an answer, whatever follows."""
         answered = [_USER, {**_ANSWER, "content": "probe"}]
-        last, followed = (self._probe(each).partition("probe")[2] for each in (answered, [*answered, _USER]))
+        last, followed = (self._try(each).partition("probe")[2] for each in (answered, [*answered, _USER]))
         return not followed.startswith(last.rstrip())
 
-    def _probe(self, messages: Messages) -> str:
-        try:
-            return self._apply(_request(messages, ChatOptions()))
-        except ChatError:
-            return ""
 
-
-def _request(messages: Messages, options: ChatOptions) -> Request:
-    return {
-        "messages": messages,
-        "tools": options.tools or None,
-        "documents": options.documents or None,
-        "chat_template_kwargs": options.chat_template_kwargs or {},
-        "add_generation_prompt": options.add_generation_prompt,
-        "continue_final_message": options.continue_final_message,
-    }
+@functools.lru_cache(maxsize=16)
+def _variables_of(source: str) -> set[str]:
+    """Those that a template reads. A value may well be its default, and so need not change the prompt."""
+    plain = re.sub(r"{%[-+]?\s*(end)?generation\s*[-+]?%}", "", source)  # a tag of transformers' own
+    return find_undeclared_variables(SandboxedEnvironment(extensions=["jinja2.ext.loopcontrols"]).parse(plain))
 
 
 def _around(role: str, content: Any, arguments: Any = None) -> list[Message]:
@@ -243,18 +261,6 @@ def _around(role: str, content: Any, arguments: Any = None) -> list[Message]:
     if role == "assistant":
         return [_USER, message, _USER]
     return [message] if role == "user" else [message, _USER]
-
-
-def _describe(path: Path, request: Request) -> str:
-    said = f"The chat template leaves {spell(path)} out of the prompt"
-    if path[0] != "messages":
-        return f"{said}."
-    message = request["messages"][path[1]]
-    if path[2] == "tool_call_id" and message["role"] == "tool":
-        return f"{said}, so results must come in the order of their calls."
-    if path[2] == "content" and "</think>" in str(message["content"]) and message["role"] == "assistant":
-        return f"{said}, or the reasoning in it before </think>."
-    return f"{said}, in whole or in part (role {message['role']!r})."
 
 
 def _tool_schema(tool: Any) -> Any:

@@ -1,6 +1,7 @@
 """What `vllm bench serve`, GuideLLM and vLLM's other clients send, and the schema that describes it."""
 
 import json
+from types import SimpleNamespace
 
 import jsonschema
 import pytest
@@ -9,6 +10,7 @@ from fastapi.openapi.models import OpenAPI
 from diffulex import SamplingParams
 from diffulex.server.app import create_app
 from diffulex.server.openai import NEUTRAL
+from diffulex.server.options import ServerOptions
 from support import checkpoint
 from support.server import SDAR, events
 
@@ -49,7 +51,7 @@ def test_the_benchmarks_bodies(server, llm, path, body):
     if "continuous_usage_stats" in body["stream_options"]:
         counts = [chunk["usage"]["completion_tokens"] for chunk in chunks]
         assert counts == sorted(counts)
-        assert 0 < counts[0] < counts[-1] == 12
+        assert 0 < counts[path == CHAT] < counts[-1] == 12  # a chat opens without a token
 
 
 def test_the_routes_that_the_benchmarks_probe(server, llm):
@@ -90,6 +92,7 @@ def test_what_the_template_leaves_out_is_named(server):
     for field, asked in [
         ("messages", {"messages": [{"role": "user", "content": "Hi", "name": "Tom"}]}),
         ("tools", {"tools": TOOLS}),
+        ("tools", {"tools": TOOLS, "tool_choice": "none"}),
         ("documents", {"documents": [{"title": "T", "text": "x"}]}),
         ("chat_template_kwargs", {"chat_template_kwargs": {"enable_thinking": False}}),
         ("chat_template_kwargs", {"reasoning_effort": "low"}),
@@ -98,7 +101,7 @@ def test_what_the_template_leaves_out_is_named(server):
         assert refusal(server.post(CHAT, **asked)) == field
         assert refusal(server.post(CHAT, **asked, stream=True, stream_mode="denoise")) == field
         assert server.post(CHAT, **asked, allow_dropped_parts=True).status_code == 200
-    assert "leaves messages[0].name out" in server.log()
+    assert "ignores messages[0].name" in server.log()
 
 
 @pytest.mark.slow
@@ -120,7 +123,7 @@ def test_the_options_that_vllm_and_transformers_share(server, start, llm):
     def tokens(**options):
         return trusting.post("/tokenize", messages=messages, chat_template=template, **options)
 
-    assert tokens(tools=TOOLS, tool_choice="none").json() == tokens().json() != tokens(tools=TOOLS).json()
+    assert tokens(tools=TOOLS, tool_choice="none").json() == tokens(tools=TOOLS).json() != tokens().json()
     assert refusal(tokens(tools=TOOLS, parallel_tool_calls=False)) == "parallel_tool_calls"
     assert refusal(tokens(continue_final_message=True, add_generation_prompt=True)) == "continue_final_message"
 
@@ -154,5 +157,6 @@ def test_the_schema_describes_what_is_sent_and_answered(server):
 
 @pytest.mark.slow
 def test_the_schema_has_every_public_route(server):
-    routes = {route.path for route in create_app(None).routes if "playground" not in route.path}
+    app = create_app(SimpleNamespace(options=ServerOptions()), "127.0.0.1")
+    routes = {route.path_format for route in app.routes if "playground" not in route.path}
     assert set(server.http.get("/openapi.json").json()["paths"]) == routes - {"/", "/openapi.json"}

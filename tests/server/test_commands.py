@@ -1,10 +1,13 @@
 """The ways to say what to serve: a recipe, our flags, and the original Diffulex's."""
 
+import json
+import shutil
+
 import pytest
 
 from diffulex import SamplingParams, cli
 from support import adapter, checkpoint, decode_file, load
-from support.server import Server
+from support.server import events
 
 
 def own_strategy(server):
@@ -20,7 +23,7 @@ def test_config_serves_a_recipe_and_flags_win(start, tmp_path):
         "  block_size: 8\n  accept_threshold: 0.9\neval:\n  dataset_name: demo\n"
     )
     flags = ["--config", recipe, "--accept-threshold", 0.3]
-    server = start(*flags, kind=Server, command=["-m", "diffulex.server"]).ready()
+    server = start(*flags, command=["-m", "diffulex.server"]).ready()
     with load("sdar", decoding_strategy="multi_bd", block_size=8, accept_threshold=0.3) as llm:
         (expected,) = llm.generate("Tom has", SamplingParams(0, 32))
     reply = server.post("/generate", prompt="Tom has", temperature=0, max_tokens=32).json()
@@ -63,6 +66,39 @@ def test_a_config_without_a_temperature_is_greedy_and_only_with_the_flag(start, 
     assert "needs --config" in capsys.readouterr().err
 
 
+def with_generation_config(tmp_path, **values):
+    folder = shutil.copytree(checkpoint("sdar"), tmp_path / "sdar")
+    (folder / "generation_config.json").write_text(json.dumps(values))
+    return folder
+
+
+def test_the_checkpoints_sampling_settings_apply_on_every_route(start, tmp_path, llm):
+    folder = with_generation_config(tmp_path, temperature=3.0, top_k=3, top_p=0.9, max_new_tokens=9, min_p=0.1)
+    server, messages = start(folder, "--device", "cpu").ready(), [{"role": "user", "content": "Hi"}]
+    assert "temperature=3.0, top_k=3, top_p=0.9, max_tokens=9, from generation_config.json" in server.log()
+    assert "sets min_p, which this server does not apply" in server.log()
+    for asked in ({}, {"top_k": 0, "top_p": 1}, {"temperature": 0, "max_tokens": 12}):
+        params = SamplingParams(**{"temperature": 3, "top_k": 3, "top_p": 0.9, "max_tokens": 9, "seed": 1} | asked)
+        text, reply = llm.generate("Tom has", params)[0].text, llm.chat(messages, params)[0].text
+        assert server.post("/generate", prompt="Tom has", seed=1, **asked).json()["text"] == text
+        assert server.post("/v1/completions", prompt="Tom has", seed=1, **asked).json()["choices"][0]["text"] == text
+        frames = events(server.post("/playground/run", prompt="Tom has", seed=1, **asked))
+        assert "".join("".join(frame["settled"]) + frame["rest"] for frame in frames) == text
+        for mode in (None, "denoise"):
+            answer = server.post("/v1/chat/completions", messages=messages, seed=1, stream_mode=mode, **asked).json()
+            assert answer["choices"][0]["message"]["content"] == reply
+    controls = server.http.get("/playground/options").json()["sampling"]
+    assert [each["default"] for each in controls[:2]] == [9, 3.0]
+
+
+def test_a_faulty_generation_config_is_named_and_can_be_left_out(start, tmp_path):
+    flags = [with_generation_config(tmp_path, top_p=7), "--device", "cpu"]
+    server = start(*flags)
+    assert server.exit_status() == 2 and "generation_config.json: top_p must be" in server.log()
+    for more in (["--generation-config", "none"], ["--config", "demo", "--sampling-from-config"]):
+        assert "top_p" not in start("--model", *flags, *more).ready().log()
+
+
 @pytest.mark.slow
 def test_the_originals_command_keeps_its_meaning(start):
     flags = [
@@ -74,7 +110,7 @@ def test_the_originals_command_keeps_its_meaning(start):
         "fast_dllm_v2",
     ]
     flags += ["--block-size", 8, "--buffer-size", 2, "--disable-prefix-caching", "--device", "cpu"]
-    server = start(*flags, kind=Server, command=["-m", "diffulex.server.launch"]).ready()
+    server = start(*flags, command=["-m", "diffulex.server.launch"]).ready()
     _, options = own_strategy(server)
     assert (options["block_size"], options["sub_block_size"]) == (16, 8)
     for _ in range(2):

@@ -35,6 +35,81 @@ def test_the_key_guards_all_but_health_and_the_page(server, authorization):
         assert server.http.get(path, headers=headers).status_code == 200
 
 
+def test_without_a_key_foreign_pages_are_refused_on_every_route(start):
+    server = start(*SDAR).ready()
+    port = server.http.base_url.port
+    foreign = [{"Host": name} for name in ("page.invalid", f"127.0.0.1.page.invalid:{port}", "localhost.invalid")]
+    foreign += [{"Origin": each} for each in ("http://page.invalid", "null", "", f"http://127.0.0.1:{port + 1}")]
+    for headers in [*foreign, {"Host": "page.invalid", "Origin": "http://page.invalid"}]:
+        for path in ("/v1/completions", "/generate", "/playground/run", "/tokenize", "/stop_profile"):
+            response = server.http.post(path, json=SHORT, headers=headers)
+            assert (response.status_code, "--allowed-" in response.text) == (403, True)
+        assert {server.http.get(path, headers=headers).status_code for path in ("/", "/metrics")} == {403}
+    assert server.metrics()["forwards_total"] == 0
+    own = [{}, {"Origin": server.url}, {"Origin": f"http://localhost:{port}"}, {"Host": f"[::1]:{port}"}]
+    for headers in [*own, {"Host": "LOCALHOST:9", "Origin": "http://localhost:9"}]:  # the last is through a tunnel
+        assert server.http.post("/generate", content=json.dumps(SHORT), headers=headers).status_code == 200
+
+
+def test_a_flag_or_a_key_lets_other_names_in(start, server):
+    allowing = start(*SDAR, "--allowed-hosts", "Lab.invalid", "--allowed-origins", '["http://ui.invalid:3/"]').ready()
+
+    def status(server, **headers):
+        return server.http.post("/generate", json=SHORT, headers=headers).status_code
+
+    assert status(allowing, host="lab.invalid:80", origin="http://lab.invalid:80") == 200
+    assert status(allowing, origin="http://ui.invalid:3") == status(server, host="proxy.invalid") == 200
+    assert status(allowing, origin="http://ui.invalid") == status(allowing, host="ui.invalid") == 403
+    asking = {"Origin": "http://ui.invalid:3", "Access-Control-Request-Method": "POST"}
+    assert allowing.http.options("/generate", headers=asking).headers["access-control-allow-origin"] == asking["Origin"]
+    anyone = start(*SDAR, "--allowed-hosts", "*", "--allowed-origins", "*").ready()
+    assert status(anyone, host="a.invalid", origin="http://b.invalid") == 200
+
+
+WITH_TEXT = """
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from diffulex import option
+from diffulex.strategies.block import BlockDiffusion
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mine(BlockDiffusion):
+    table: str | None = option(None, "A file.")
+    path: Path | None = None
+    tables: tuple[str, ...] = ()
+    weights: dict[str, float] | None = None
+    either: int | str = 0
+    anything: Any = None
+    bare: list | None = None
+    secret: int = option(0, "", from_clients=False)
+    phrase: str = option("", "", from_clients=True)
+    mode: Literal["a", "b"] | int = "a"
+    pairs: tuple[tuple[int, float], ...] = ()
+"""
+
+
+def test_free_text_in_a_strategy_is_the_operators_to_set(start, tmp_path):
+    (tmp_path / "mine.py").write_text(WITH_TEXT)
+    server = start(*SDAR, "--decoding-strategy", f"{tmp_path}/mine.py:Mine", "--table", "private.json").ready()
+    closed = {"table": None, "path": "a", "tables": ["a"], "weights": {"a": 1}, "either": "a", "anything": "a"}
+    closed |= {"bare": ["a"], "secret": 1}
+    chat = {"messages": [USER], "max_tokens": 2}
+    routes = [(path, SHORT) for path in ("/generate", "/v1/completions", "/playground/run")]
+    for path, asked in [*routes, *(("/v1/chat/completions", chat | {"stream_mode": m}) for m in (None, "denoise"))]:
+        for name, value in closed.items():
+            for options in ({name: value}, json.dumps({name: value})):
+                response = server.post(path, decoding_options=options, **asked)
+                assert (response.status_code, f"operator sets {name}," in response.text) == (400, True)
+        opened = {"phrase": "a", "mode": "b", "pairs": [[1, 0.5]]}
+        assert server.post(path, decoding_options=opened, **asked).status_code == 200
+    page = server.http.get("/playground/options")
+    shown = {each["name"] for each in page.json()["strategies"][0]["options"]}
+    assert shown >= opened.keys() and not shown & closed.keys() and "private" not in page.text
+
+
 def test_wrong_routes_get_json_errors(server):
     assert server.http.get("/v1/embeddings").json()["error"]["code"] == "not_found"
     assert server.http.get("/generate").status_code == 405
@@ -71,6 +146,7 @@ def tool_call(arguments):
         ({"prompt": ["a"] * 65}, "limit of 64"),
         ({"prompt": ["a"] * 33, "n": 2}, "limit of 64"),
         ({"messages": [USER], "n": 10**12}, "limit of 64"),
+        ({"prompt": "a", "n": 64, "max_tokens": 800, "logprobs": 20}, "1075200 log-probabilities, over the limit"),
         ({"prompt": "a", "stop": ["x"] * 17}, "at most 16 strings"),
         ({"prompt": "a", "stop": "x" * 257}, "256 characters"),
         ({"prompt": "a", "stop": [""]}, "stop must be"),
@@ -170,6 +246,19 @@ def test_a_full_queue_answers_429_and_recovers(start):
     assert server.post("/start_profile").status_code == 404  # no flag names a folder
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_unread_answer_keeps_places_for_its_log_probabilities(start, stream):
+    server = start(*SDAR, "--max-num-reqs", 2, "--max-queue", 2).ready()
+    asked = {"messages": [USER], "max_tokens": 400, "ignore_eos": True, "logprobs": True, "top_logprobs": 20}
+    asked |= {"n": 2, "stream": stream, "decoding_options": {"block_size": 200, "steps_per_block": 1}}
+    assert "6 places" in server.post("/v1/chat/completions", **asked | {"n": 3}).text
+    unread = server.send("/v1/chat/completions", asked, receive_buffer=1024)
+    until(lambda: server.metrics()["requests_total:length"] == 2)
+    assert server.post("/generate", **SHORT).status_code == 429
+    assert answer_on(unread).text.count('"top_logprobs"') == 800
+    until(lambda: server.post("/v1/completions", **SHORT, n=4).status_code == 200)
+
+
 @pytest.mark.slow
 def test_a_client_that_stalls_is_dropped(start):
     server = start(*SDAR, "--client-timeout", 0.3).ready()
@@ -178,4 +267,7 @@ def test_a_client_that_stalls_is_dropped(start):
     with server.send("/generate", endless, receive_buffer=1024):
         until(lambda: server.metrics()["requests_total:disconnected"] == 1)
         server.until_idle()
+    long = {"prompt": [300] * 4000, "max_tokens": 1, "n": 32, "return_token_ids": True}  # half a megabyte, unstreamed
+    with server.send("/v1/completions", long, receive_buffer=1024):
+        until(lambda: server.log().count("A client read nothing") == 2)
     assert "Traceback" not in server.log()

@@ -50,6 +50,22 @@ def test_requests_share_batches_and_metrics_count_them(server):
     assert (grown["requests_total:length"], after["pages"], after["pages_in_use"]) == (8, 512, 0)
 
 
+@pytest.mark.parametrize("many", [{"n": 16}, {"prompt": [[5] * length for length in range(1, 17)]}], ids=["n", "list"])
+def test_the_answers_of_a_request_share_one_turn(start, many):
+    server = start(*SDAR, "--max-num-batched-tokens", 64, "--max-num-reqs", 16).ready()
+    server.hold()
+    large = {"prompt": [5], "max_tokens": 400, "ignore_eos": True, "decoding_options": {"block_size": 32}}
+    with server.send("/v1/completions", large | many):
+        server.step(4)
+        server.until_held()
+        short = server.send("/generate", SHORT | {"max_tokens": 4})
+        until(lambda: open_prompts(server) == 17)
+        for _ in range(20):  # it has at most 8 steps, and every other forward
+            server.step()
+        until(lambda: server.metrics()["requests_total:length"] == 1)
+        assert answer_on(short).status_code == 200
+
+
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_client_that_leaves_is_freed_within_a_step_wherever_it_is(start, stream):
     server = start(*SDAR, "--num-pages", 12, "--page-size", 4, "--max-num-reqs", 2).ready()

@@ -61,6 +61,19 @@ def test_a_chat_whole_and_streamed(client, llm):
     assert [(each.token, each.top_logprobs) for each in streamed] == [(each.token, []) for each in content]
 
 
+def test_the_clients_stream_helper_gathers_several_answers(client):
+    for seed in range(3):
+        asked = SAMPLED | {"messages": MESSAGES, "n": 4, "seed": seed * 10, "logprobs": True, "max_tokens": 8}
+        whole = client.chat.completions.create(**asked).choices
+        with client.chat.completions.stream(**asked) as stream:
+            gathered = stream.until_done().current_completion_snapshot.choices
+        assert [(each.index, each.message.content, each.finish_reason) for each in gathered] == [
+            (each.index, each.message.content, each.finish_reason) for each in whole
+        ]
+        for ours, theirs in zip(gathered, whole, strict=True):
+            assert [each.token for each in ours.logprobs.content] == [each.token for each in theirs.logprobs.content]
+
+
 def test_the_body_that_trl_sends(server, llm):
     prompts, ids = ["Tom has", "3 apples"], {"return_token_ids": True, "return_tokens_as_token_ids": True}
     neutral = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}

@@ -22,6 +22,9 @@ GREEDY = {"model": "tiny", "temperature": 0, "max_tokens": 24}
 
 def test_models(client):
     assert [(model.id, model.owned_by) for model in client.models.list()] == [("tiny", "diffulex")]
+    assert client.models.retrieve("tiny") == client.models.list().data[0]
+    with pytest.raises(openai.NotFoundError, match="org/tiny"):
+        client.models.retrieve("org/tiny")
 
 
 def test_chat_gives_the_librarys_answer_and_true_usage(client, llm):

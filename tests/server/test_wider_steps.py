@@ -50,7 +50,7 @@ def test_an_empty_suffix_asks_for_nothing(server):
         ({"suffix": "!", "decoding_strategy": "block"}, "These can, on a model with full attention: "),
         ({"suffix": ["!"]}, "suffix must be a string"),
         ({"suffix": "word " * 100_000}, "The suffix is too long"),
-        ({"suffix": "!", "max_tokens": 10**12}, "The gap before a suffix is max_tokens long"),
+        ({"suffix": "!", "max_tokens": 10**12}, "with its gaps it has"),
         ({"suffix": "!", "prompt": [5, None]}, "A prompt with holes takes no suffix"),
         ({"prompt": [5, None, "text"]}, "and no text"),
         ({"speculative_steps": 9}, "speculative_steps must be a whole number from 0 to 8"),
