@@ -1,6 +1,7 @@
 """Stored runs as the rows of a table: those that differ only by seed or by task go together."""
 
 import functools
+import itertools
 import json
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,21 +11,20 @@ from typing import Any
 from diffulex.contract.errors import UsageError, warn
 
 from .. import store
-from ..config.settings import COMMAND_LINE, OUTPUT_OPTIONS, with_defaults
 from ..store import RUN, SAMPLES, SUMMARY, Record
 from .compare import read_samples, read_summary
+from .fingerprint import MODEL, SCORER, SEED, Part, changes, fingerprint, is_given, printed
+from .fingerprint import STRATEGY as STRATEGY
 from .printing import label, resume_command, shown
 from .summary import speed
 
-MODEL, STRATEGY = "engine.model_path", "engine.decoding_strategy"
-_NOT_SETTINGS = {f"eval.{name}" for name in (*OUTPUT_OPTIONS, "seed", "dataset_name")}
-_PLACES = ("eval.dataset_data_files", "eval.dataset_columns", "eval.include_path")
-"""Where the data lies. The same data in another place is the same setting, so its hash decides."""
-_HASHES = ("weights_hash", "adapter_hash", "strategy_hash")
-_PROMPTING = (
-    *("num_fewshot", "apply_chat_template", "chat_template_kwargs", "fewshot_as_multiturn"),
-    *("system_instruction", "add_bos_token", "extra_bos_token"),
-)
+_ACROSS = (SEED, "eval.dataset_name")
+"""What the results of one row differ in."""
+_UNLIKE = {
+    "data_hash": "come from different data",
+    "prompt_hash": "have different prompts",
+    SCORER: "are defined differently",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +46,7 @@ class Result:
     members: Sequence[str]
     figures: Record
     facts: Record
-    """The settings, and the hashes of the files that they name."""
+    """The run's fingerprint, with the scorers of these tasks only."""
 
     @property
     def seed(self) -> int:
@@ -80,7 +80,7 @@ def find_runs(paths: Sequence[Path]) -> list[Run]:
         if not (folder / SUMMARY).is_file():
             warn(f"{folder} is unfinished, and is left out. To complete it: {resume_command(folder)}")
             continue
-        runs.append(Run(folder, summary := read_summary(folder, ["seed", "tasks", "origins"])))
+        runs.append(Run(folder, summary := read_summary(folder)))
         if errors := summary["errors"]:
             warn(f"In {folder}, {errors} of {errors + summary['samples']} samples failed, and are left out.")
     if not runs:
@@ -101,19 +101,27 @@ def run_folders(path: Path) -> list[Path]:
 
 def rows_of(runs: Sequence[Run]) -> list[Row]:
     """In the order in which the settings first occur."""
-    results = [result for run in runs for result in _results(run, _facts(run, runs))]
+    results = [result for run in runs for result in _results(run, [each.summary for each in runs])]
     # Each task has a prompt, a metric and limits of its own, so those set rows apart only within a task.
-    within = [key for own in _split(results, lambda each: each.task) for key in _varying(each.facts for each in own)]
-    overall = _varying(each.facts for each in results)
-    keys = [key for key in overall if key in within or key.startswith(("engine.", "model."))]
-    rows = []
-    for own in _split(results, lambda each: _text([each.facts.get(key, ()) for key in keys if key not in _PLACES])):
-        facts = own[0].facts
-        rows.append(row := Row({key: facts[key] for key in (MODEL, STRATEGY, *keys) if key in facts}))
-        for first, *again in _split(own, lambda each: (each.task, each.seed)):
-            row.tasks.setdefault(first.task, []).append(first)
-            for each in again:
-                warn(f"{each.run.folder} repeats the setting and the seed of {first.run.folder}, and is left out.")
+    within = {key for own in _split(results, lambda each: each.task) for key in _telling(own)}
+    keys = [key for key in _telling(results) if key in within or key.startswith(("engine.", "model."))]
+    shared = {key for key in keys if key.startswith(("engine.", "model.", "eval."))}
+
+    def fits(result: Result, other: Result) -> bool:
+        apart = _apart(result.facts, other.facts)
+        return not apart if result.task == other.task else shared.isdisjoint(apart)
+
+    rows: list[Row] = []
+    for result in results:
+        row = next((row for row in rows if all(fits(result, other) for other in row.results)), None)
+        if row is None:
+            rows.append(row := Row({}))
+        own = {key: result.facts[key] for key in (MODEL, STRATEGY, *keys) if key in result.facts}
+        row.facts = {key: _brief(key, value) for key, value in own.items()} | row.facts
+        if first := next((each for each in row.tasks.get(result.task, ()) if each.seed == result.seed), None):
+            warn(f"{result.run.folder} repeats the setting and the seed of {first.run.folder}, and is left out.")
+        else:
+            row.tasks.setdefault(result.task, []).append(result)
     names = _telling_keys(rows)
     for row in rows:
         row.name = {key: row.facts[key] for key in names if key in row.facts}
@@ -121,24 +129,37 @@ def rows_of(runs: Sequence[Run]) -> list[Row]:
     return rows
 
 
-def _facts(run: Run, runs: Sequence[Run]) -> Record:
-    settings, model = with_defaults(run.summary["settings"]), run.summary["model"]
-    # An older run lacks the options that its strategy has gained since. A newer one shows their defaults.
-    for other in (each.summary for each in runs if each.summary["settings"].get(STRATEGY) == settings.get(STRATEGY)):
-        for key in (key for key in other["settings"] if key not in settings and key.startswith("engine.")):
-            if other["origins"].get(key) == "default":
-                settings[key] = other["settings"][key]
-    hashes = {f"model.{name}": model.get(name) for name in _HASHES} | {"data_hash": run.summary["data_hash"]}
-    facts = {key: value for key, value in settings.items() if key not in _NOT_SETTINGS}
-    return facts | {key: value and value[:12] for key, value in hashes.items()}
+def _apart(a: Record, b: Record) -> list[str]:
+    """Why results with these fingerprints are not one setting's."""
+    return [
+        key for key, part in changes(a, b).items() if part in (Part.GENERATING, Part.SCORING) and key not in _ACROSS
+    ]
 
 
-def _results(run: Run, facts: Record) -> Iterator[Result]:
+def _telling(results: Sequence[Result]) -> list[str]:
+    """The keys that set any of them apart. Where a hash does, so does the path of what was hashed."""
+    every = {key: value for result in results for key, value in result.facts.items()}
+    pairs = [(every, each.facts) for each in results]
+    pairs += [(own[0].facts, each.facts) for own in _split(results, lambda each: each.seed) for each in own]
+    found = {key for a, b in pairs if _apart(a, b) for key in changes(a, b) if key.startswith("engine.")}
+    found.update(key for a, b in pairs for key in _apart(a, b))
+    return [key for key in every if key in found]
+
+
+def _brief(key: str, value: Any) -> Any:
+    return printed(key, value)[:12] if key.endswith("_hash") and value is not None else value
+
+
+def _results(run: Run, others: Sequence[Record]) -> Iterator[Result]:
+    def facts(members: Iterable[str]) -> Record:
+        scorers = {task: own for task, own in summary.get("scorers", {}).items() if task in members}
+        return fingerprint(summary | {"scorers": scorers}, others)
+
     summary = run.summary
     tasks, groups = summary["tasks"], summary.get("groups", {})
     names = list(dict.fromkeys(filter(None, map(str.strip, summary["settings"]["eval.dataset_name"].split(",")))))
     if len(names) == 1:
-        yield Result(run, names[0], list(tasks), summary, facts)
+        yield Result(run, names[0], list(tasks), summary, facts(tasks))
         return
     scored = {name: groups[name] for name in names if groups.get(name, {}).get("accuracy") is not None}
     covered = {member for group in scored.values() for member in group["members"]}
@@ -147,15 +168,14 @@ def _results(run: Run, facts: Record) -> Iterator[Result]:
         own = speed([sample for sample in run.samples if sample["task"] in members])
         if own["tpf"] is not None:  # the tasks ran side by side, so none has a time of its own
             own["tokens_per_second"] = summary["tokens_per_second"]
-        yield Result(run, name, members, figures | own, facts)
+        yield Result(run, name, members, figures | own, facts(members))
 
 
 def _telling_keys(rows: Sequence[Row]) -> list[str]:
     """What the user set differently, and then whatever else it takes to tell the rows apart."""
     varying = _varying(row.facts for row in rows)
-    origins = [result.run.summary["origins"] for row in rows for result in row.results]
-    chosen = {key for each in origins for key, origin in each.items() if origin == COMMAND_LINE or ", line " in origin}
-    keys = [key for key in varying if key in (MODEL, STRATEGY) or key in chosen - set(_PLACES)]
+    summaries = [result.run.summary for row in rows for result in row.results]
+    keys = [key for key in varying if key in (MODEL, STRATEGY) or any(is_given(each, key) for each in summaries)]
 
     def distinct(keys: Sequence[str]) -> int:
         return len({_text([row.facts.get(key, ()) for key in keys]) for row in rows})
@@ -175,26 +195,19 @@ def _warn_of_unlike(rows: Sequence[Row]) -> None:
             f"{label({k: own[0].run.summary['hardware'][k] for k in keys})} in {own[0].run.folder}" for own in kinds
         )
         warn(f"The runs come from different hardware, so their speeds don't compare: {'; '.join(cases)}.")
-    for own in _split(results, lambda each: each.task):
-        task, by_data = shown(own[0].task), _split(own, lambda each: each.run.summary["data_hash"])
-        if len(by_data) > 1:
-            warn(f"The runs of {task} come from different data, such as {_examples(by_data)}.")
-        if unlike := next(filter(None, map(_by_prompts, by_data)), None):
-            warn(f"The runs of {task} have different prompts, such as {_examples(unlike)}.")
+    for other in results:
+        if keys := [key for key in changes(results[0].facts, other.facts) if key.startswith("versions.")]:
+            names = ", ".join(key.partition(".")[2] for key in keys)
+            warn(f"The runs come from different versions of {names}, such as {_folders(results[0], other)}.")
+            break
+    for first, *others in _split(results, lambda each: each.task):
+        unlike = ((key, other) for key in _UNLIKE for other in others if key in _apart(first.facts, other.facts))
+        for key, other in itertools.islice(unlike, 1):
+            warn(f"The runs of {shown(first.task)} {_UNLIKE[key]}, such as {_folders(first, other)}.")
 
 
-def _by_prompts(results: Sequence[Result]) -> list[list[Result]]:
-    """The kinds of prompt, if there are several. The seed draws the examples, which makes no other kind."""
-    if len({each.run.summary["prompt_hash"] for each in results}) == 1:
-        return []
-    alike = _split(results, lambda each: each.seed if each.facts.get("eval.num_fewshot") else None)
-    splits = [_split(own, lambda each: each.run.summary["prompt_hash"]) for own in alike]
-    splits.append(_split(results, lambda each: _text([each.facts.get(f"eval.{name}") for name in _PROMPTING])))
-    return next((kinds for kinds in splits if len(kinds) > 1), [])
-
-
-def _examples(kinds: Sequence[Sequence[Result]]) -> str:
-    return " and ".join(str(own[0].run.folder) for own in kinds[:2])
+def _folders(*results: Result) -> str:
+    return " and ".join(str(result.run.folder) for result in results)
 
 
 def _split(results: Iterable[Result], key: Callable[[Result], Hashable]) -> list[list[Result]]:

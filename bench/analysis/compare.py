@@ -1,7 +1,5 @@
 """How two runs differ: in their settings, question by question, and beyond chance or not."""
 
-import hashlib
-import json
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,14 +9,12 @@ from typing import Any
 from diffulex.contract.errors import UsageError
 
 from .. import store
-from ..config.settings import OUTPUT_OPTIONS, with_defaults
 from ..store import FORMAT, SAMPLES, SUMMARY, Record
 from . import printing
+from .fingerprint import changes, fingerprint, printed
 from .statistics import mcnemar, paired_interval
 
-_SECTIONS = ("model", "versions", "hardware")
 _FIGURES = ("samples", "errors", "accuracy", "accuracy_interval", "tpf", "tokens_per_second", "positions_per_token")
-_SAMPLE_KEYS = ("index", "task", "doc_hash", "doc", "prompt", "target", "response", "answer", "score")
 
 
 def compare(first: Path, second: Path) -> Record:
@@ -31,19 +27,18 @@ def compare(first: Path, second: Path) -> Record:
     ]
     if not pairs:
         raise UsageError(f"{first} and {second} have no scored question in common.")
-    with_files = "files" in summary_a["model"] and "files" in summary_b["model"]
-    facts_a, facts_b = _facts(summary_a, with_files), _facts(summary_b, with_files)
+    ours, theirs = fingerprint(summary_a, [summary_b]), fingerprint(summary_b, [summary_a])
+    differences = {key: [printed(key, each.get(key)) for each in (ours, theirs)] for key in changes(ours, theirs)}
+    for name in summary_a["hardware"] | summary_b["hardware"]:
+        if (pair := [each["hardware"].get(name) for each in (summary_a, summary_b)])[0] != pair[1]:
+            differences[f"hardware.{name}"] = pair
     return {
         "format": FORMAT,
         "runs": [
             {"folder": str(folder), **{name: summary[name] for name in _FIGURES}, "unpaired": len(samples) - len(pairs)}
             for folder, summary, samples in ((first, summary_a, samples_a), (second, summary_b, samples_b))
         ],
-        "differences": {
-            key: [facts_a.get(key), facts_b.get(key)]
-            for key in facts_a | facts_b
-            if facts_a.get(key) != facts_b.get(key)
-        },
+        "differences": differences,
         "paired": len(pairs),
         "changed_responses": sum((a["response"], a["answer"]) != (b["response"], b["answer"]) for a, b in pairs),
         **paired_test([b["score"] - a["score"] for a, b in pairs]),
@@ -68,23 +63,22 @@ def paired_test(differences: Sequence[float]) -> Record:
 
 
 def _read(path: Path) -> tuple[Record, list[Record]]:
-    folder = path.parent if path.name in (SUMMARY, SAMPLES) else path
+    summary = read_summary(folder := path.parent if path.name in (SUMMARY, SAMPLES) else path)
+    return summary, read_samples(folder, summary)
+
+
+def read_summary(folder: Path) -> Record:
     if not (folder / SUMMARY).is_file():
         if (folder / store.RUN).is_file():
             raise UsageError(f"{folder} is unfinished. To complete it: {printing.resume_command(folder)}")
         inside = sorted(folder.glob(f"*/{SUMMARY}"))
         hint = f" Name one of the runs in it, such as {inside[-1].parent}." if inside else ""
         raise UsageError(f"{folder} is not a run's folder: it has no {SUMMARY}.{hint}")
-    summary = read_summary(folder)
-    return summary, read_samples(folder, summary)
-
-
-def read_summary(folder: Path, needs: Sequence[str] = ()) -> Record:
-    return store.read_record(folder / SUMMARY, [*_FIGURES, *_SECTIONS, "settings", "data_hash", "prompt_hash", *needs])
+    return store.read_record(folder / SUMMARY)
 
 
 def read_samples(folder: Path, summary: Record) -> list[Record]:
-    samples = store.read_lines(folder / SAMPLES, _SAMPLE_KEYS)
+    samples = store.read_lines(folder / SAMPLES)
     if len(samples) != (expected := summary["samples"] + summary["errors"]):
         raise UsageError(f"{folder / SAMPLES} holds {len(samples)} samples, but its summary counts {expected}.")
     return samples
@@ -98,16 +92,6 @@ def keyed(samples: list[Record], by_task: bool) -> dict[tuple[str, int], Record]
         found[question, seen[question]] = sample
         seen[question] += 1
     return found
-
-
-def _facts(summary: Record, with_files: bool) -> dict[str, Any]:
-    settings = with_defaults(summary["settings"])
-    facts = {key: value for key, value in settings.items() if key.partition(".")[2] not in OUTPUT_OPTIONS}
-    facts |= {f"{section}.{key}": value for section in _SECTIONS for key, value in summary[section].items()}
-    files = facts.pop("model.files", {})
-    for part in files if with_files else ():
-        facts[f"model.{part}_files_hash"] = hashlib.sha256(json.dumps(files[part]).encode()).hexdigest()
-    return facts | {key: summary[key] for key in ("data_hash", "prompt_hash")}
 
 
 def print_comparison(result: Record, most_flips: int) -> None:
@@ -133,7 +117,7 @@ def print_comparison(result: Record, most_flips: int) -> None:
         )
         printing.print_table(["what differs", "A", "B"], rows)
     else:
-        print("The settings, data, versions and hardware are the same.")
+        print("The settings, code, data, versions and hardware are the same.")
     if flipped := result["flipped"][:most_flips]:
         print()
         printing.print_table(["sample", "better in", "A's answer", "B's answer", "question"], map(_flip_row, flipped))

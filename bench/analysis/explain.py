@@ -11,7 +11,7 @@ from .. import store
 def explain(folder: Path, index: int) -> Path:
     if not (folder / store.RUN).is_file():
         raise UsageError(f"{folder} is not a run's folder: it has no {store.RUN}.")
-    records = {each["index"]: each for each in store.read_lines(folder / store.TRACES, ["index"], may_be_torn=True)}
+    records = {each["index"]: each for each in store.read_lines(folder / store.TRACES, may_be_torn=True)}
     if not records:
         raise UsageError(f"{folder} has no traces. Run a generation task with eval.trace=true.")
     if index not in records:

@@ -1,4 +1,4 @@
-"""What a sweep ends with: its curves and their AUP, a CSV and a plot."""
+"""What a sweep ends with: its curves and their AUP, and a CSV."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -31,7 +31,7 @@ _TASK_KEYS = ("task", "eval.dataset_name", "eval.dataset_data_files")
 
 
 def conclude(root: Path, summaries: Sequence[Record]) -> Record:
-    """Write sweep.json, sweep.csv and the plot, and give what the first one holds."""
+    """Write sweep.json and sweep.csv, and give what the first one holds."""
     record = store.read_record(root / SWEEP)
     for point, summary in zip(record["points"], summaries, strict=True):
         low, high = summary["accuracy_interval"] or (None, None)
@@ -43,10 +43,6 @@ def conclude(root: Path, summaries: Sequence[Record]) -> Record:
     names = [*_FIGURES, *repeat_keys(record["points"]), "folder"]
     rows = ([*map(point["swept"].get, keys), *map(point.get, names)] for point in record["points"])
     store.write_csv(root / "sweep.csv", [[*keys, *names], *rows])
-    if record["curves"]:
-        from .plot import draw
-
-        draw(record, title_of(summaries), [root / f"sweep{suffix}" for suffix in FIGURE_SUFFIXES])
     return record
 
 

@@ -15,7 +15,7 @@ _STRATEGY_KEYS = ("strategy", "engine.decoding_strategy")
 def saved_points(root: Path) -> dict[Path, dict[str, Any]]:
     """The config files in a run's or a sweep's folder, each with what was swept to get it."""
     if (root / SWEEP).is_file():
-        return {root / p["folder"] / CONFIG: p["swept"] for p in read_record(root / SWEEP, ["points"])["points"]}
+        return {root / p["folder"] / CONFIG: p["swept"] for p in read_record(root / SWEEP)["points"]}
     if not (root / CONFIG).is_file():
         inside = sorted(root.glob(f"[!.]*/{CONFIG}"))
         hint = f" Did you mean {inside[-1].parent}?" if inside else ""
@@ -24,7 +24,7 @@ def saved_points(root: Path) -> dict[Path, dict[str, Any]]:
 
 
 def saved_launcher(root: Path) -> dict[str, Any] | None:
-    return read_record(root / LAUNCHER, ["launcher"])["launcher"] if (root / LAUNCHER).is_file() else None
+    return read_record(root / LAUNCHER)["launcher"] if (root / LAUNCHER).is_file() else None
 
 
 def matched(root: Path, saved: Sequence[dict[str, Any]], asked: Sequence[Asked]) -> list[Asked]:

@@ -22,8 +22,8 @@ from ..config.notices import overheard
 from ..store import RUN, SAMPLES, SUMMARY, TRACES, Record
 from ..tasks.queries import Query
 from ..tasks.scoring import Answer, plain, score
-from . import provenance
-from .plan import RunPlan
+from .plan import RunPlan, ScoringPlan
+from .rescoring import is_answered, rescore, stored_samples
 
 
 def complete(plan: RunPlan, folder: Path, engine: Callable[[RunPlan], Diffulex], warnings: list[str]) -> Record:
@@ -31,8 +31,9 @@ def complete(plan: RunPlan, folder: Path, engine: Callable[[RunPlan], Diffulex],
 
     The caller holds the folder's lock.
     """
-    earlier = store.read_lines(folder / SAMPLES, ["index", "error", "elapsed", "requests"], may_be_torn=True)
-    samples = {sample["index"]: sample for sample in earlier if sample["error"] is None}
+    rescore(plan, folder)
+    earlier = stored_samples(plan, folder)
+    samples = {index: sample for index, sample in earlier.items() if is_answered(sample)}
     record = store.read_record(folder / RUN)
 
     def keep(*messages: str) -> None:
@@ -42,15 +43,27 @@ def complete(plan: RunPlan, folder: Path, engine: Callable[[RunPlan], Diffulex],
     if len(samples) < len(plan.documents):
         llm = engine(plan)
         record["resumes"] += bool(earlier)
-        if "files" not in record["model"]:  # an older run, whose files are watched from here on
-            record["model"] = provenance.model(plan.engine) | record["model"]
+        # What an older run didn't store is watched from here on.
+        record["model"]["files"] = plan.record["model"]["files"] | record["model"].get("files", {})
         (folder / SUMMARY).unlink(missing_ok=True)
         keep(*warnings)
         _tidy(plan, folder, samples)
         with overheard(keep):
             _answer(plan, folder, DiffulexLM(llm, **vars(plan.config.eval)), samples)
+    return _conclude(plan, folder, samples)
+
+
+def score_again(plan: ScoringPlan, folder: Path, *, always: bool) -> None:
+    """As `complete` for a run that is finished, but it answers nothing. Any other run stays unfinished."""
+    was_finished = (folder / SUMMARY).exists()
+    rescore(plan, folder, always=always)
+    if was_finished:
+        _conclude(plan, folder, stored_samples(plan, folder))
+
+
+def _conclude(plan: ScoringPlan, folder: Path, samples: dict[int, Record]) -> Record:
     _tidy(plan, folder, samples)
-    result = _summarise(plan, [samples[index] for index in sorted(samples)], record)
+    result = _summarise(plan, [samples[index] for index in sorted(samples)], store.read_record(folder / RUN))
     store.write_record(folder / SUMMARY, result)
     if plan.config.eval.original_files:
         from diffulex.compat.result_files import write_run_files
@@ -59,11 +72,11 @@ def complete(plan: RunPlan, folder: Path, engine: Callable[[RunPlan], Diffulex],
     return result
 
 
-def _tidy(plan: RunPlan, folder: Path, samples: dict[int, Record]) -> None:
+def _tidy(plan: ScoringPlan, folder: Path, samples: dict[int, Record]) -> None:
     """Leave the files with just these samples, in order, and with no torn line to append to."""
     store.write_lines(folder / SAMPLES, (samples[index] for index in sorted(samples)))
     if plan.config.eval.trace:
-        traces = {each["index"]: each for each in store.read_lines(folder / TRACES, ["index"], may_be_torn=True)}
+        traces = {each["index"]: each for each in store.read_lines(folder / TRACES, may_be_torn=True)}
         store.write_lines(folder / TRACES, (traces[index] for index in sorted(traces) if index in samples))
 
 
@@ -126,7 +139,7 @@ def _progress_style() -> dict[str, float]:
     return {"mininterval": 0.1} if sys.stderr.isatty() else {"mininterval": 30, "delay": 30}  # a log file stays short
 
 
-def _summarise(plan: RunPlan, samples: list[Record], record: Record) -> Record:
+def _summarise(plan: ScoringPlan, samples: list[Record], record: Record) -> Record:
     tasks = {}
     for task in dict.fromkeys(document.task for document in plan.documents):
         own, main = [sample for sample in samples if sample["task"] == task.task_name], plan.headlines[task.task_name]

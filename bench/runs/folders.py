@@ -9,19 +9,11 @@ from pathlib import Path
 from diffulex.contract.errors import UsageError, warn
 
 from .. import store
+from ..analysis.fingerprint import Part, changes, fingerprint, in_words
 from ..analysis.printing import label
-from ..config.settings import OUTPUT_OPTIONS, with_defaults
+from ..config.settings import COMMAND_LINE
 from ..store import CONFIG, FORMAT, RUN, SWEEP, Record
 from .plan import RunPlan
-
-_IDENTITY = {
-    "weights_hash": "the model's files",
-    "adapter_hash": "the adapter's files",
-    "strategy_hash": "the strategy's file",
-    "data_hash": "the data",
-    "prompt_hash": "the prompts",
-}
-_RUN_KEYS = ("model", "settings", "versions", "hardware", "warnings", "resumes", "data_hash", "prompt_hash")
 
 
 @contextmanager
@@ -35,7 +27,7 @@ def create(plans: Sequence[RunPlan], scratch: str | None = None) -> Iterator[tup
     key = "eval.output_dir" if placement.folder is None else placement.folder_key
     parent = Path(scratch or placement.folder or options.output_dir).expanduser()
     names = _point_names(plans) if sweeps else [""]
-    records = [plan.record() for plan in plans]
+    records = [plan.record for plan in plans]
 
     def fill(root: Path) -> None:
         for plan, record, name in zip(plans, records, names, strict=True):
@@ -93,31 +85,44 @@ def _all_or_none(root: Path, points: Sequence[str], key: str) -> Iterator[None]:
         raise
 
 
+def runs_in(root: Path) -> list[Path]:
+    if not (root / SWEEP).exists():
+        return [root]
+    return [root / point["folder"] for point in store.read_record(root / SWEEP)["points"]]
+
+
 def reopen(plans: Sequence[RunPlan], root: Path) -> list[Path]:
-    """The folder of each run, if they were begun with these very settings, files and data. Nothing is written."""
-    folders = [root]
-    if (root / SWEEP).exists():
-        folders = [root / point["folder"] for point in store.read_record(root / SWEEP, ["points"])["points"]]
-    if len(folders) != len(plans):
+    """The folder of each run, if its plan would generate what it holds. Nothing is written."""
+    if len(folders := runs_in(root)) != len(plans):
         raise UsageError(f"Can't resume {root}: it holds {len(folders)} runs, and the command asks for {len(plans)}.")
     for plan, folder in zip(plans, folders, strict=True):
-        then, now = store.read_record(folder / RUN, _RUN_KEYS), plan.record()
+        record = store.read_record(folder / RUN)
+        then, now = fingerprint(record, [plan.record]), fingerprint(plan.record)
         # What the machine decides can't be compared where a launcher stands between it and this process.
-        skipped = [] if then["hardware"] and plan.is_local else _of_machine(now)
-        before = {key: value for key, value in then["settings"].items() if key not in skipped}
-        if changes := _changed_settings(before, now["settings"], plan) or _changed_inputs(then, now):
-            raise UsageError(f"Can't resume {folder}, since its answers would not be one run's. {'; '.join(changes)}.")
-        for part in ("versions", "hardware") if then["hardware"] and plan.is_local else ():
-            if differing := [name for name in then[part] if then[part][name] != now[part].get(name)]:
-                warn(f"This run was begun with other {part} ({', '.join(differing)}). Its answers may mix the two.")
+        is_here = record["hardware"] and plan.is_local
+        found = {
+            key: part for key, part in changes(then, now).items() if is_here or key not in _of_machine(plan.record)
+        }
+        if keys := [key for key in found if found[key] is Part.GENERATING]:
+            cause = in_words(keys, then, now)
+            if any(key in plan.record["origins"] and plan.record["origins"][key] != COMMAND_LINE for key in keys):
+                cause += f". The run's own settings are in {folder / CONFIG}"
+            raise UsageError(f"Can't resume {folder}, since its answers would not be one run's. {cause}.")
+        others = {
+            "versions": [key.partition(".")[2] for key in found if key.startswith("versions.")],
+            "hardware": [
+                name for name, value in record["hardware"].items() if value != plan.record["hardware"].get(name)
+            ],
+        }
+        for what in (what for what in others if is_here and others[what]):
+            warn(f"This run was begun with other {what} ({', '.join(others[what])}). Its answers may mix the two.")
     return folders
 
 
 def adopt(plan: RunPlan, folder: Path) -> None:
     """If the folder was made for a launcher's job and none has begun, it becomes this machine's."""
-    then = store.read_record(folder / RUN)
+    then, now = store.read_record(folder / RUN), plan.record
     if not then["hardware"]:
-        now = plan.record()
         then["settings"] |= {key: now["settings"][key] for key in _of_machine(now)}
         store.write_whole(folder / CONFIG, plan.resolved_config())
         store.write_record(folder / RUN, then | {part: now[part] for part in ("versions", "hardware")})
@@ -125,28 +130,6 @@ def adopt(plan: RunPlan, folder: Path) -> None:
 
 def _of_machine(record: Record) -> list[str]:
     return [key for key, origin in record["origins"].items() if origin == "machine"]
-
-
-def _changed_settings(old: Record, new: Record, plan: RunPlan) -> list[str]:
-    # A run from before an option existed ran as its default does.
-    old = old | {key: value for key, value in with_defaults(old).items() if key in plan.config.origins}
-    return [
-        f"{key} was {old[key]!r}, and is now {new.get(key)!r}"
-        for key in old
-        if old[key] != new.get(key) and key.partition(".")[2] not in OUTPUT_OPTIONS
-    ]
-
-
-def _changed_inputs(then: Record, now: Record) -> list[str]:
-    old, new = then | then["model"], now | now["model"]
-    changed = {what: "" for key, what in _IDENTITY.items() if old.get(key) != new[key]}
-    if "files" in old:  # version 0.1.0 didn't list them
-        for part in old["files"] | new["files"]:
-            before, after = old["files"].get(part, {}), new["files"].get(part, {})
-            if names := [name for name in before | after if before.get(name) != after.get(name)]:
-                more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-                changed[f"the {part}'s files"] = f" ({', '.join(names[:3])}{more})"
-    return [f"There is a change in {what}{which}" for what, which in changed.items()]
 
 
 def _file_name(text: str) -> str:

@@ -36,7 +36,7 @@ def complete_all(
     launcher: Mapping[str, Any], root: Path, folders: Sequence[Path], complete: Callable[[Path], None]
 ) -> list[Record]:
     """The summary of each folder, once a job has called `complete` on every one that is unfinished."""
-    todo = [f for f in folders if not (f / SUMMARY).exists() or store.read_record(f / SUMMARY, ["errors"])["errors"]]
+    todo = [f for f in folders if not (f / SUMMARY).exists() or store.read_record(f / SUMMARY)["errors"]]
     if todo:
         name = launcher["_target_"].rpartition(".")[2]
         print(f"Sending {len(todo)} of {len(folders)} runs to the {name}, and waiting for them.", file=sys.stderr)

@@ -1,5 +1,6 @@
 """Everything about a run that can be known, and refused, before any weight is read."""
 
+import functools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,7 +25,9 @@ from ..tasks.queries import DEFAULTS, Query, Translator, generation_settings
 from ..tasks.scoring import plain
 from ..tasks.voting import check_repeats
 from . import provenance
+from .scorers import scorer_of
 
+BETWEEN_MESSAGES = "\0"
 _PATHS = ("model_path", "tokenizer_path", "lora_path", "dataset_data_files", "include_path")
 _UNSEEN_IN_PROMPTS = (
     *(*DEFAULTS, *OUTPUT_OPTIONS),
@@ -33,19 +36,12 @@ _UNSEEN_IN_PROMPTS = (
 
 
 @dataclass(frozen=True)
-class RunPlan:
-    config: BenchConfig
-    engine: Config
-    documents: list[Document]
-    queries: list[list[Query]]
-    """For each document, one repeat after another."""
-    headlines: dict[str, Headline]
-    warnings: list[str]
+class ScoringPlan:
+    """What it takes to score stored replies, which is nothing of the model."""
 
-    @property
-    def is_local(self) -> bool:
-        """If not, a launcher's job will run it, and only that knows the device and the hardware."""
-        return self.config.placement.launcher is None
+    config: BenchConfig
+    documents: list[Document]
+    headlines: dict[str, Headline]
 
     @property
     def groups(self) -> dict[str, Group]:
@@ -56,51 +52,38 @@ class RunPlan:
 
     def settings(self) -> dict[str, tuple[Any, str]]:
         """Each effective setting by its dotted key, with where it came from."""
-        engine = {"model_path": (self.config.model, "given"), **self.engine.settings()}
         evaluation = {name: (value, "eval") for name, value in vars(self.config.eval).items()} | self._of_tasks()
         found = {}
-        for section, values in (("engine", engine), ("eval", evaluation)):
+        for section, values in (("engine", self._of_engine()), ("eval", evaluation)):
             for name, (value, source) in values.items():
                 key = "task.stop" if (section, name) == ("eval", "stop") else f"{section}.{name}"
                 origin = self.config.origins.get(key, "default" if source == "eval" else source)
-                found[key] = (plain(_absolute(name, value)), origin if source in ("given", "eval") else source)
+                found[key] = (plain(absolute(name, value)), origin if source in ("given", "eval") else source)
         return found
 
+    @functools.cached_property
     def record(self) -> Record:
-        """The run's identity: run.json, and the second half of summary.json."""
-        settings, data_hash = self.settings(), digest([document.content for document in self.documents])
-        once = (
-            own[: len(own) // self.repeats_of(document)]
-            for document, own in zip(self.documents, self.queries, strict=True)
-        )
+        """Its part of run.json."""
+        settings, tasks = self.settings(), {document.task.task_name: document for document in self.documents}
         return {
-            "format": FORMAT,
-            "model": provenance.model(self.engine),
-            "seed": self.config.eval.seed,
-            "data_hash": data_hash,
-            "prompt_hash": digest([digest(query.prompt_ids) for queries in once for query in queries]),
-            "published": self.config.published and on_data(self.config.published, data_hash),
-            "warnings": self.warnings,
-            "resumes": 0,
-            "versions": provenance.versions(),
-            "hardware": provenance.hardware(self.engine) if self.is_local else {},
+            "data_hash": digest([document.content for document in self.documents]),
+            "scorers": {name: scorer_of(document) for name, document in tasks.items()},
             "settings": {key: value for key, (value, _) in settings.items()},
             "origins": {key: origin for key, (_, origin) in settings.items()},
         }
 
     def resolved_config(self) -> str:
         """A config file that repeats this run from any folder, whatever later versions take as defaults."""
-        engine: Record = {"model_path": self.config.model}
-        for name, (value, source) in self.engine.settings().items():
-            if source != "machine" or (self.is_local and name != "device"):
-                # A strategy's own kinds of value have no YAML, and stay as they were written or defaulted.
-                if isinstance(value, str | int | float | None):
-                    engine[name] = value
-                elif source == "given":
-                    engine[name] = self.config.engine[name]
+        engine = {"model_path": self.config.model, **self._engine_options()}
         sections = {"engine": engine, "eval": vars(self.config.eval) | {"resume": None}}
-        document = {key: {name: _absolute(name, value) for name, value in sections[key].items()} for key in sections}
+        document = {key: {name: absolute(name, value) for name, value in sections[key].items()} for key in sections}
         return to_yaml({"format": FORMAT, **plain(document)})
+
+    def _engine_options(self) -> Record:
+        return dict(self.config.engine)
+
+    def _of_engine(self) -> dict[str, tuple[Any, str]]:
+        return {}
 
     def _of_tasks(self) -> dict[str, tuple[Any, str]]:
         """What the tasks have a say in. Where they differ, the value is a mapping by task."""
@@ -120,6 +103,55 @@ class RunPlan:
             same = all(other == first for other in others)
             merged[name] = first if same else ({task: value for task, (value, _) in by_task.items()}, "task")
         return merged
+
+
+@dataclass(frozen=True)
+class RunPlan(ScoringPlan):
+    engine: Config
+    queries: list[list[Query]]
+    """For each document, one repeat after another."""
+    warnings: list[str]
+
+    @property
+    def is_local(self) -> bool:
+        """If not, a launcher's job will run it, and only that knows the device and the hardware."""
+        return self.config.placement.launcher is None
+
+    @functools.cached_property
+    def record(self) -> Record:
+        """The run's identity: run.json, and the second half of summary.json."""
+        scoring = super().record
+        once = (
+            own[: len(own) // self.repeats_of(document)]
+            for document, own in zip(self.documents, self.queries, strict=True)
+        )
+        return {
+            "format": FORMAT,
+            "model": provenance.model(self.engine),
+            "seed": self.config.eval.seed,
+            "prompt_hash": digest([digest(query.prompt_ids) for queries in once for query in queries]),
+            "published": self.config.published and on_data(self.config.published, scoring["data_hash"]),
+            "warnings": self.warnings,
+            "resumes": 0,
+            "working_folder": os.getcwd(),
+            "versions": provenance.versions(),
+            "hardware": provenance.hardware(self.engine) if self.is_local else {},
+            **scoring,
+        }
+
+    def _engine_options(self) -> Record:
+        options: Record = {}
+        for name, (value, source) in self.engine.settings().items():
+            if source != "machine" or (self.is_local and name != "device"):
+                # A strategy's own kinds of value have no YAML, and stay as they were written or defaulted.
+                if isinstance(value, str | int | float | None):
+                    options[name] = value
+                elif source == "given":
+                    options[name] = self.config.engine[name]
+        return options
+
+    def _of_engine(self) -> dict[str, tuple[Any, str]]:
+        return {"model_path": (self.config.model, "given"), **self.engine.settings()}
 
 
 def plan_all(points: Sequence[BenchConfig], shown: set[str]) -> list[RunPlan]:
@@ -152,16 +184,23 @@ def plan_all(points: Sequence[BenchConfig], shown: set[str]) -> list[RunPlan]:
             queries = [[next(flat) for _ in instances] for instances in requests]
         headlines = {task.task_name: headline(task, options.metric) for task in tasks}
         noticed = list(dict.fromkeys([*point.warnings, *warnings, *of_tasks]))
-        plans.append(RunPlan(point, engine, documents, queries, headlines, noticed))
+        plans.append(RunPlan(point, documents, headlines, engine, queries, noticed))
     return plans
+
+
+def plan_scoring(point: BenchConfig) -> ScoringPlan:
+    """No file of the model is read, so a chat's prompt holds just its messages, with `BETWEEN_MESSAGES`."""
+    documents = load_documents(point.eval, lambda chat, **_: BETWEEN_MESSAGES.join(each["content"] for each in chat))
+    tasks = dict.fromkeys(document.task for document in documents)
+    return ScoringPlan(point, documents, {task.task_name: headline(task, point.eval.metric) for task in tasks})
 
 
 def _repeats(document: Document, options: EvalOptions) -> int:
     return options.repeats if document.task.OUTPUT_TYPE == "generate_until" else 1
 
 
-def _absolute(name: str, value: Any) -> Any:
-    if name == "decoding_strategy" and ".py:" in value:
+def absolute(name: str, value: Any) -> Any:
+    if name in ("decoding_strategy", "model_name", "model_path") and ".py:" in str(value):
         file, _, cls = value.rpartition(":")
         return f"{Path(file).expanduser().resolve()}:{cls}"
     if name in _PATHS and value and value != "demo" and Path(value).expanduser().exists():

@@ -4,7 +4,8 @@ import functools
 import hashlib
 import os
 import platform
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
@@ -17,15 +18,22 @@ from diffulex.config import Config
 from diffulex.devices import cpu_name
 from diffulex.engine.run.runner import DTYPES
 from diffulex.kernels import select_ops
-from diffulex.loading.tokenizer import TOKENIZER_FILES
 from diffulex.models.inspected import Location
+from diffulex.plugins import imports, registry
 from diffulex.plugins.files import own_files
+
+from ..tasks import digest
 
 _PACKAGES = ("diffulex", "torch", "triton", "transformers", "tokenizers", "lm_eval", "datasets")
 _PROBES, _PROBE_BYTES = 64, 1 << 16
-_OF_TOKENIZER = (*TOKENIZER_FILES, "tokenizer.model", "chat_template.json", "additional_chat_templates/*.jinja")
+# A stored run is compared with what these patterns find, so further files would need a part of their own.
+_OF_TOKENIZER = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tokenizer.model"),
+    *("vocab.json", "merges.txt", "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+)
 _OF_WEIGHTS = ("*.safetensors", "*.bin", "*.index.json", "*config.json")
 _OF_TRAINING = ("optimizer", "scheduler", "training_args")
+_BUILT_IN = ("diffulex.strategies", "diffulex.samplers")
 
 
 def versions() -> dict[str, str | None]:
@@ -58,9 +66,9 @@ def model(config: Config) -> dict[str, Any]:
         "family": info.family,
         "adapter": adapter and adapter.location.name,
         "adapter_base": adapter and adapter.base_name,
-        "weights_hash": _fingerprint(info.location),
-        "adapter_hash": adapter and _fingerprint(adapter.location),
-        "strategy_hash": _hash_files([Path(file).expanduser()]) if file else None,
+        "weights_hash": _sampled(info.location),
+        "adapter_hash": adapter and _sampled(adapter.location),
+        "strategy_hash": _probed([Path(file).expanduser()]) if file else None,
         "files": _files(config),
     }
 
@@ -72,29 +80,57 @@ def _files(config: Config) -> dict[str, dict[str, str]]:
     parts = {part: _files_in(location, (*_OF_WEIGHTS, *_OF_TOKENIZER)) for part, location in holders.items()}
     if all(info.tokenizer_location.folder != location.folder for location in holders.values()):
         parts["tokenizer"] = _files_in(info.tokenizer_location, _OF_TOKENIZER)
-    if info.code is not None:
-        parts["family"] = _hash_each(own_files(f"{info.code.sources.package}.{info.code.sources.main}"))
-    imported = own_files(type(config.strategy()).__module__)
+    if (module := getattr(info.architecture, "module", None)) is not None:
+        parts["module"] = _of_module(module)
+    cls = type(config.strategy())
+    code = {"strategy": own_files(cls.__module__)}
     if isinstance(strategy, str) and ".py:" in strategy:  # its own file has `strategy_hash`
-        del imported[Path(strategy.rpartition(":")[0]).expanduser().resolve().name]
-    return parts | {"strategy": _hash_each(imported)}
+        del code["strategy"][Path(strategy.rpartition(":")[0]).expanduser().resolve().name]
+    if info.code is not None:
+        code["family"] = own_files(info.code.sources.package)
+    code["built_in"], code["package"] = {}, {}
+    for name in (each.__module__ for each in cls.__mro__):
+        if name.startswith(_BUILT_IN):
+            code["built_in"] |= _within(_BUILT_IN, name)
+        elif (top := name.partition(".")[0]) not in (*sys.stdlib_module_names, "diffulex") and not own_files(name):
+            code["package"] |= _within((top,), name)
+    if entry := registry.family_entry_points().get(info.family):
+        code["package"] |= own_files(entry.module) or _within((entry.module.partition(".")[0],), entry.module)
+    hashed = {part: {name: hashlib.sha256(own[name]).hexdigest() for name in sorted(own)} for part, own in code.items()}
+    return parts | hashed
+
+
+def _within(packages: tuple[str, ...], module: str) -> dict[str, bytes]:
+    """An installed module, with what it imports from these packages."""
+    found = imports.reached(imports.loaded(module), lambda name, _: name if name.startswith(packages) else None)
+    return {name: each.source for name, each in found.items() if name.startswith(packages)}
+
+
+def _of_module(module: torch.nn.Module) -> dict[str, str]:
+    """A user's function may take its weights from anywhere, so this goes by what it returned."""
+    weights = hashlib.sha256()
+    for name, tensor in module.state_dict().items():
+        if isinstance(tensor, torch.Tensor):
+            weights.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
+            weights.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    config: dict[str, Any] = getattr(getattr(module, "config", None), "to_dict", dict)()
+    config = {key: value for key, value in config.items() if key not in ("_name_or_path", "transformers_version")}
+    return {"weights": weights.hexdigest(), "config": digest(config)}
 
 
 def _files_in(location: Location, patterns: Iterable[str]) -> dict[str, str]:
     if location.revision is not None:
         return {"commit": location.revision}
     paths = sorted({path for pattern in patterns for path in location.folder.glob(pattern) if path.is_file()})
-    read = (path for path in paths if not path.name.startswith((".", *_OF_TRAINING)))
-    return _hash_each({path.relative_to(location.folder).as_posix(): path for path in read})
+    read = [path for path in paths if not path.name.startswith((".", *_OF_TRAINING))]
+    names = [path.relative_to(location.folder).as_posix() for path in read]
 
-
-def _hash_each(paths: Mapping[str, Path]) -> dict[str, str]:
     def whole(path: Path) -> str:
         stat = path.stat()
         return _hash_whole(path.resolve(), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
     with ThreadPoolExecutor(8) as pool:  # hashing lets go of the GIL, so shards are read side by side
-        return dict(zip(paths, pool.map(whole, paths.values()), strict=True))
+        return dict(zip(names, pool.map(whole, read), strict=True))
 
 
 @functools.cache
@@ -104,19 +140,19 @@ def _hash_whole(path: Path, *version: int) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _fingerprint(location: Location) -> str:
+def _sampled(location: Location) -> str:
     patterns = ("*.safetensors", "*.bin", "*config.json")
-    return location.revision or _hash_files(path for pattern in patterns for path in location.folder.glob(pattern))
+    return location.revision or _probed(path for pattern in patterns for path in location.folder.glob(pattern))
 
 
-def _hash_files(paths: Iterable[Path]) -> str:
+def _probed(paths: Iterable[Path]) -> str:
     """Files of up to 4 MiB are read whole, and larger ones at evenly spaced places."""
-    digest = hashlib.sha256()
+    found = hashlib.sha256()
     for path in sorted(path for path in paths if path.is_file()):
         size = path.stat().st_size
-        digest.update(str(size).encode())
+        found.update(str(size).encode())
         with path.open("rb") as file:
             for start in range(0, size, max(_PROBE_BYTES, size // _PROBES)):
                 file.seek(start)
-                digest.update(file.read(_PROBE_BYTES))
-    return digest.hexdigest()
+                found.update(file.read(_PROBE_BYTES))
+    return found.hexdigest()

@@ -1,11 +1,13 @@
 """`diffulex bench` from its composed configs on: one run, a sweep, or a dry run."""
 
 import dataclasses
+import os
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, chdir, closing, contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 from diffulex import Diffulex, UsageError
 from diffulex.config import Config
@@ -14,13 +16,14 @@ from diffulex.console.terminal import printable
 
 from .. import store
 from ..analysis import printing, sweep
+from ..analysis.compare import read_summary
 from ..config import load_points
 from ..config.notices import noted
-from ..config.settings import BenchConfig, Placement
-from ..store import Record
+from ..config.settings import COMMAND_LINE, BenchConfig, EvalOptions, Placement
+from ..store import RUN, SWEEP, Record
 from . import folders, launch
-from .execute import complete
-from .plan import RunPlan, plan_all
+from .execute import complete, score_again
+from .plan import RunPlan, absolute, plan_all, plan_scoring
 
 
 class _Engines:
@@ -55,6 +58,8 @@ def run(points: Sequence[BenchConfig], dry_run: bool = False) -> int:
         raise UsageError("A launcher's jobs hand in their results as files, so eval.save_results can't be false.")
     try:
         with ExitStack() as stack:
+            if root is not None:
+                root, points = stack.enter_context(_where_it_began(root, points))
             plans, on_resuming = plan_all(points, shown), list[str]()
             if root is not None:
                 if root.is_dir() and not dry_run:
@@ -77,11 +82,11 @@ def run(points: Sequence[BenchConfig], dry_run: bool = False) -> int:
             else:
                 if each_folder == [root]:
                     stack.close()  # the one job takes this very lock
+                for plan, own in zip(plans, each_folder, strict=True) if options.resume else ():
+                    with store.locked(own):
+                        score_again(plan, own, always=False)
                 summaries = launch.complete_all(launcher, root, each_folder, _complete_alone)
-            if len(plans) > 1:
-                printing.print_sweep(sweep.conclude(root, summaries))
-            else:
-                printing.print_run(summaries[0])
+            _print_results(root, summaries)
     except KeyboardInterrupt:
         if saves and root is not None:
             print(f"\nInterrupted. To go on: {printing.resume_command(root)}", file=sys.stderr)
@@ -94,23 +99,85 @@ def run(points: Sequence[BenchConfig], dry_run: bool = False) -> int:
         return 1
     if saves:
         print(f"Results: {printable(root)}")
+    return _status(summaries, root if saves else None)
+
+
+def rescore(root: Path, overrides: Sequence[str], flags: Mapping[str, Any]) -> int:
+    """Scores a finished run or sweep again, with nothing of its model."""
+    each_folder, shown = folders.runs_in(root), set[str]()
+    for folder in each_folder:
+        read_summary(folder)
+    with store.locked(root):
+        for folder in each_folder:
+            [point] = load_points(None, overrides, flags={**flags, "eval.resume": str(folder)})
+            if typed := [
+                key for key in point.origins if key.startswith("engine.") and point.origins[key] == COMMAND_LINE
+            ]:
+                raise UsageError(f"--rescore runs no model, so {typed[0]} has no effect.")
+            own_lock = nullcontext() if folder == root else store.locked(folder)
+            with own_lock, _where_it_began(folder, [point]) as (own, [point]), noted(shown):
+                score_again(plan_scoring(point), own, always=True)
+        _print_results(root, summaries := [read_summary(folder) for folder in each_folder])
+    print(f"Results: {printable(root)}")
+    return _status(summaries, root)
+
+
+def _print_results(root: Path, summaries: Sequence[Record]) -> None:
+    if not (root / SWEEP).exists():
+        printing.print_run(summaries[0])
+        return
+    if (record := sweep.conclude(root, summaries))["curves"]:
+        from ..analysis.plot import draw  # only a sweep waits for matplotlib
+
+        draw(record, sweep.title_of(summaries), [root / f"sweep{suffix}" for suffix in sweep.FIGURE_SUFFIXES])
+    printing.print_sweep(record)
+
+
+def _status(summaries: Sequence[Record], root: Path | None) -> int:
     if errors := sum(summary["errors"] for summary in summaries):
         cause = printable(next(summary["first_error"] for summary in summaries if summary["errors"]))
-        total = sum(len(plan.documents) for plan in plans)
+        total = errors + sum(summary["samples"] for summary in summaries)
         print(f"error: {errors} of {total} samples failed, and are left out of the accuracy. {cause}", file=sys.stderr)
-        if saves:
+        if root is not None:
             print(f"To try them again: {printing.resume_command(root)}", file=sys.stderr)
     return 1 if errors else 0
+
+
+@contextmanager
+def _where_it_began(root: Path, points: Sequence[BenchConfig]) -> Iterator[tuple[Path, Sequence[BenchConfig]]]:
+    """A task, an adapter or a strategy may hold relative paths. Those of the command are relative to here."""
+    file = folders.runs_in(root)[0] / RUN
+    began = Path(store.read_record(file).get("working_folder", "."))
+    if not os.access(began, os.X_OK) or began.samefile("."):
+        yield root, points
+        return
+
+    def anchored(options: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: absolute(name, value) for name, value in options.items()}
+
+    root = root.absolute()
+    points = [
+        dataclasses.replace(
+            point,
+            model=absolute("model_path", point.model),
+            engine=anchored(point.engine),
+            eval=EvalOptions(**anchored(vars(point.eval))),
+        )
+        for point in points
+    ]
+    with chdir(began):
+        yield root, points
 
 
 def _complete_alone(folder: Path) -> None:
     """A launcher's job. It resumes its folder, so it goes on where it stopped if the cluster starts it again."""
     [point] = load_points(None, flags={"eval.resume": str(folder)})
-    plans = plan_all([dataclasses.replace(point, placement=Placement())], shown := set[str]())
-    with store.locked(folder):
-        with noted(shown) as on_resuming:
-            folders.reopen(plans, folder)
-        _complete_all(plans, [folder], shown, on_resuming)
+    with _where_it_began(folder, [dataclasses.replace(point, placement=Placement())]) as (_, points):
+        plans = plan_all(points, shown := set[str]())
+        with store.locked(folder):
+            with noted(shown) as on_resuming:
+                folders.reopen(plans, folder)
+            _complete_all(plans, [folder], shown, on_resuming)
 
 
 def _complete_all(

@@ -29,6 +29,12 @@ def main(argv: list[str]) -> int:
     from diffulex.bench.config import load_points
 
     flagged = {key: _value(key, value) for key, value in vars(args).items() if key.startswith(("engine.", "eval."))}
+    if args.rescore is not None:
+        from diffulex.bench.runs.session import rescore
+
+        if args.dry_run or args.multirun or args.config or args.config_name or args.cfg:
+            raise UsageError("--rescore takes a run's own config, and only eval options beside it.")
+        return rescore(args.rescore.expanduser(), words, flagged)
     where = {"config_dir": args.config_dir, "config_name": args.config_name}
     points = load_points(args.config, words, args.multirun, flagged, **where, keep_hydra=args.cfg in ("hydra", "all"))
     if args.cfg is not None:
@@ -68,6 +74,7 @@ def _parser(argv: list[str]) -> argparse.ArgumentParser:
     parser.add_argument("--resolve", action="store_true", help="Accepted as in Hydra. --cfg job always resolves.")
     parser.add_argument("-m", "--multirun", action="store_true", help="Sweep over every key=a,b,c.")
     parser.add_argument("--dry-run", action="store_true", help="Print each setting, its origin and the first prompt.")
+    parser.add_argument("--rescore", metavar="FOLDER", type=Path, help="Score a finished run again, without its model.")
     parser.add_argument("--explain", metavar="RUN_FOLDER", type=Path, help="Write a traced sample's page, and end.")
     parser.add_argument("--sample", metavar="N", type=int, help="The sample to explain. Default: 0.")
     model: dict[str, Any] = {"dest": "engine.model_path", "default": argparse.SUPPRESS, "metavar": "MODEL"}

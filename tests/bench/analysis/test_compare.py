@@ -54,7 +54,7 @@ def test_what_cannot_be_compared_is_refused(bench):
     (b / "samples.jsonl").write_text((b / "samples.jsonl").read_text().splitlines()[0])
     assert "holds 1 samples, but its summary counts 2" in error(b)
     (b / "samples.jsonl").write_text((b / "samples.jsonl").read_text().replace('"score": 0.0', '"score": NaN'))
-    assert "line 1: score must be a number, not nan" in error(b)
+    assert "line 1: score is damaged. Input should be a finite number" in error(b)
     (b / "summary.json").write_text('{"format": 2}')
     assert "the format is 2" in error(b)
 

@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import math
 import os
 import shutil
 import time
@@ -13,13 +12,19 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from pydantic import ValidationError
 
 from diffulex.contract.errors import UsageError
+
+from . import shapes
 
 FORMAT = 1
 CONFIG, RUN, SAMPLES, TRACES, SUMMARY = "config.yaml", "run.json", "samples.jsonl", "traces.jsonl", "summary.json"
 SWEEP, LAUNCHER = "sweep.json", "launcher.json"
-_NUMBERS = ("index", "score", "elapsed", "samples", "errors", "accuracy", "tpf", "tokens_per_second")
+_SHAPES: dict[str, type[shapes.Shape]] = {
+    **{RUN: shapes.Run, SAMPLES: shapes.Sample, TRACES: shapes.Trace, SUMMARY: shapes.Summary},
+    **{SWEEP: shapes.Sweep, LAUNCHER: shapes.Launcher},
+}
 
 Record = dict[str, Any]
 
@@ -109,38 +114,40 @@ def _naming(path: Path) -> Iterator[None]:
         raise
 
 
-def read_record(path: Path, needs: Iterable[str] = ()) -> Record:
-    return _parse(_text(path), path, 1, needs)
+def read_record(path: Path) -> Record:
+    return _parse(_text(path), path, 1)
 
 
-def read_lines(path: Path, needs: Iterable[str] = (), *, may_be_torn: bool = False) -> list[Record]:
+def read_lines(path: Path, *, may_be_torn: bool = False) -> list[Record]:
     """With `may_be_torn`, a missing file is an empty one, and a last line that a kill cut short is left out."""
     if may_be_torn and not path.exists():
         return []
     lines = _text(path).split("\n")
     whole = lines[:-1] if may_be_torn else lines
-    return [_parse(line, path, number, needs) for number, line in enumerate(whole, 1) if line.strip()]
+    return [_parse(line, path, number) for number, line in enumerate(whole, 1) if line.strip()]
 
 
 def _text(path: Path) -> str:
     try:
         data = path.read_bytes()
+        return data.decode(json.detect_encoding(data))
     except OSError as error:
         raise UsageError(f"Can't read {path}: {error.strerror}.") from None
-    return data.decode(json.detect_encoding(data), errors="replace")
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is damaged: byte {error.start} is not text.") from None
 
 
-def _parse(text: str, path: Path, line: int, needs: Iterable[str]) -> Record:
+def _parse(text: str, path: Path, line: int) -> Record:
     try:
         record = json.loads(text)
     except json.JSONDecodeError as error:
         raise UsageError(f"{path}, line {line + error.lineno - 1}: not valid JSON ({error.msg}).") from None
+    where = f"{path}, line {line}" if path.suffix == ".jsonl" else path
     if (found := record.get("format") if isinstance(record, dict) else None) != FORMAT:
-        raise UsageError(f"{path}, line {line}: the format is {found!r}, and this version of Diffulex reads {FORMAT}.")
-    if missing := [key for key in needs if key not in record]:
-        raise UsageError(f"{path}, line {line}: {missing[0]!r} is missing.")
-    for key in _NUMBERS:
-        value = record.get(key)
-        if not (value is None or (isinstance(value, int | float) and math.isfinite(value))):
-            raise UsageError(f"{path}, line {line}: {key} must be a number, not {value!r}.")
+        raise UsageError(f"{where}: the format is {found!r}, and this version of Diffulex reads {FORMAT}.")
+    try:
+        _SHAPES.get(path.name, shapes.Shape).model_validate(record)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise UsageError(f"{where}: {'.'.join(map(str, fault['loc']))} is damaged. {fault['msg']}.") from None
     return record
