@@ -13,7 +13,7 @@ def explain(folder: Path, index: int) -> Path:
         raise UsageError(f"{folder} is not a run's folder: it has no {store.RUN}.")
     records = {each["index"]: each for each in store.read_lines(folder / store.TRACES, may_be_torn=True)}
     if not records:
-        raise UsageError(f"{folder} has no traces. Run a generation task with eval.trace=true.")
+        raise UsageError(f"{folder} has no traces in {store.TRACES}. Run a generation task with eval.trace=true.")
     if index not in records:
         raise UsageError(
             f"{folder} has no trace of sample {index}. Its traces run from {min(records)} to {max(records)}."

@@ -11,7 +11,6 @@ from diffulex.contract.errors import UsageError, warn
 from .. import store
 from ..analysis.fingerprint import Part, changes, fingerprint, in_words
 from ..analysis.printing import label
-from ..config.settings import COMMAND_LINE
 from ..store import CONFIG, FORMAT, RUN, SWEEP, Record
 from .plan import RunPlan
 
@@ -86,9 +85,13 @@ def _all_or_none(root: Path, points: Sequence[str], key: str) -> Iterator[None]:
 
 
 def runs_in(root: Path) -> list[Path]:
-    if not (root / SWEEP).exists():
-        return [root]
-    return [root / point["folder"] for point in store.read_record(root / SWEEP)["points"]]
+    points = store.read_record(root / SWEEP)["points"] if (root / SWEEP).exists() else [{"folder": ""}]
+    folders = [root / point["folder"] for point in points]
+    for config in (folder / CONFIG for folder in folders):
+        # Cut between two lines it is still a config, but of another run.
+        if config.is_file() and b"resume" not in config.read_bytes():
+            raise UsageError(f"{config} is damaged: it ends before its last setting, eval.resume.")
+    return folders
 
 
 def reopen(plans: Sequence[RunPlan], root: Path) -> list[Path]:
@@ -104,10 +107,9 @@ def reopen(plans: Sequence[RunPlan], root: Path) -> list[Path]:
             key: part for key, part in changes(then, now).items() if is_here or key not in _of_machine(plan.record)
         }
         if keys := [key for key in found if found[key] is Part.GENERATING]:
-            cause = in_words(keys, then, now)
-            if any(key in plan.record["origins"] and plan.record["origins"][key] != COMMAND_LINE for key in keys):
-                cause += f". The run's own settings are in {folder / CONFIG}"
-            raise UsageError(f"Can't resume {folder}, since its answers would not be one run's. {cause}.")
+            raise UsageError(
+                f"Can't resume {folder}, since its {RUN} describes another run. {in_words(keys, then, now)}."
+            )
         others = {
             "versions": [key.partition(".")[2] for key in found if key.startswith("versions.")],
             "hardware": [

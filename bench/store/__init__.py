@@ -149,5 +149,5 @@ def _parse(text: str, path: Path, line: int) -> Record:
         _SHAPES.get(path.name, shapes.Shape).model_validate(record)
     except ValidationError as error:
         fault = error.errors()[0]
-        raise UsageError(f"{where}: {'.'.join(map(str, fault['loc']))} is damaged. {fault['msg']}.") from None
+        raise UsageError(f"{where}: {'.'.join(map(str, fault['loc'])) or 'it'} is damaged. {fault['msg']}.") from None
     return record

@@ -1,8 +1,8 @@
 """What the readers of each stored file rely on, so that damage is met where the file's name is known."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
 
 
 class Shape(BaseModel):
@@ -11,11 +11,15 @@ class Shape(BaseModel):
 
 class Model(Shape):
     name: str
+    weights_hash: str
+    adapter_hash: str | None
+    strategy_hash: str | None
     files: dict[str, dict[str, str]] = {}
 
 
 class Settings(Shape):
     model: str = Field(alias="engine.model_path")
+    data: str | None = Field(alias="eval.dataset_data_files")
     tasks: str = Field(alias="eval.dataset_name")
 
 
@@ -92,6 +96,7 @@ class Verdict(Shape):
 
 
 _KIND = Discriminator(lambda request: "choice" if isinstance(request, dict) and "continuation" in request else "reply")
+_AnyRequest = Annotated[Annotated[Reply, Tag("reply")] | Annotated[Choice, Tag("choice")], _KIND]
 
 
 class Sample(Verdict):
@@ -103,11 +108,16 @@ class Sample(Verdict):
     target: Any
     response: str | None
     repeats: list[Verdict] = []
+    majority: int | None = None
     error: str | None
     elapsed: float
-    requests: list[Annotated[Annotated[Reply, Tag("reply")] | Annotated[Choice, Tag("choice")], _KIND]] = Field(
-        min_length=1
-    )
+    requests: list[_AnyRequest] = Field(min_length=1)
+
+    @model_validator(mode="after")
+    def has_a_winner(self) -> Self:
+        if self.repeats and self.majority not in range(len(self.repeats)):
+            raise ValueError("majority names none of the repeats")
+        return self
 
 
 class Trace(Shape):

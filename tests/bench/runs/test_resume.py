@@ -1,3 +1,4 @@
+import itertools
 import json
 import random
 import shutil
@@ -105,6 +106,32 @@ def test_a_run_is_resumed_by_one_process_and_never_over_a_damaged_line(bench):
     assert f"Did you mean {folder}?" in bench.error(f"eval.resume={folder.parent}")
     (folder / "samples.jsonl").write_text("{\n" + (folder / "samples.jsonl").read_text())
     assert "samples.jsonl, line 1: not valid JSON" in bench.error(f"eval.resume={folder}")
+
+
+def without(key):
+    return lambda data: data.replace(f'"{key}"'.encode(), b'"other"')
+
+
+@pytest.mark.slow
+def test_a_damaged_file_gets_one_line_that_names_it(bench):
+    whole = bench("eval.dataset_limit=2", "eval.max_tokens=4", "eval.trace=true")
+    folder, resume = bench.folder / "damaged", ("bench", "eval.resume=damaged")
+    kinds = [lambda data: b"\xff\x81" + data, lambda data: b"[]\n", lambda data: data[:40] + b"\n"]
+    for name, commands, own in (
+        ("run.json", [resume], [without("origins"), lambda data: data.replace(b'"resumes": 0', b'"resumes": "0"')]),
+        ("config.yaml", [resume], [lambda data: data[: data.index(b"  dataset_limit")]]),
+        ("summary.json", [("report", folder), ("bench", "--rescore", folder)], [without("tasks"), without("name")]),
+        ("samples.jsonl", [resume, ("compare", whole, folder)], [without("nfe"), without("token_ids")]),
+        ("traces.jsonl", [("bench", "--explain", folder)], [without("writes")]),
+        ("sweep.json", [resume], [lambda data: b'{"format": 1, "points": [{"folder": 1}]}']),
+        ("launcher.json", [resume], [lambda data: b'{"format": 1, "launcher": 1}']),
+    ):
+        for damage, command in itertools.product([*kinds, *own], commands):
+            shutil.rmtree(folder, ignore_errors=True)
+            path = shutil.copytree(whole, folder) / name
+            path.write_bytes(damaged := damage(path.read_bytes() if path.exists() else b""))
+            bench.command(*command, status=2)
+            assert name in bench.err and bench.err.count("\n") == 1 and path.read_bytes() == damaged
 
 
 def test_failed_samples_are_tried_again(bench, monkeypatch):
