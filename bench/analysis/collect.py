@@ -141,9 +141,9 @@ def _telling(results: Sequence[Result]) -> list[str]:
     every = {key: value for result in results for key, value in result.facts.items()}
     pairs = [(every, each.facts) for each in results]
     pairs += [(own[0].facts, each.facts) for own in _split(results, lambda each: each.seed) for each in own]
-    found = {key for a, b in pairs if _apart(a, b) for key in changes(a, b) if key.startswith("engine.")}
+    found = {key for a, b in pairs if _apart(a, b) for key in changes(a, b) if key.startswith(("engine.", "eval."))}
     found.update(key for a, b in pairs for key in _apart(a, b))
-    return [key for key in every if key in found]
+    return [key for key in every if key in found and key not in _ACROSS]
 
 
 def _brief(key: str, value: Any) -> Any:

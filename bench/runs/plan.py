@@ -25,7 +25,7 @@ from ..tasks.queries import DEFAULTS, Query, Translator, generation_settings
 from ..tasks.scoring import plain
 from ..tasks.voting import check_repeats
 from . import provenance
-from .scorers import scorer_of
+from .scorers import scorers_of
 
 BETWEEN_MESSAGES = "\0"
 _PATHS = ("model_path", "tokenizer_path", "lora_path", "dataset_data_files", "include_path")
@@ -64,10 +64,10 @@ class ScoringPlan:
     @functools.cached_property
     def record(self) -> Record:
         """Its part of run.json."""
-        settings, tasks = self.settings(), {document.task.task_name: document for document in self.documents}
+        settings = self.settings()
         return {
             "data_hash": digest([document.content for document in self.documents]),
-            "scorers": {name: scorer_of(document) for name, document in tasks.items()},
+            "scorers": scorers_of(self.documents),
             "settings": {key: value for key, (value, _) in settings.items()},
             "origins": {key: origin for key, (_, origin) in settings.items()},
         }

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,29 @@ from ..tasks.private import filters_of
 _LEFT_OUT = ("task", "tag", "metadata", "dataset_", "custom_dataset", "process_docs", "generation_kwargs", "num_")
 
 
-def scorer_of(document: Document) -> dict[str, str]:
-    """A hash for each field of the document's task. It is the same wherever the task's files lie."""
+def scorers_of(documents: Iterable[Document]) -> dict[str, dict[str, str]]:
+    """For each task, a hash of each of its fields. It is the same wherever the task's files lie."""
+    code_of = functools.cache(_code_of)  # a group's tasks share their modules, which may import hundreds more
+
+    def described(value: Any) -> Any:
+        if isinstance(value, functools.partial):
+            return described([value.func, value.args, value.keywords])
+        if callable(value):
+            named = value if hasattr(value, "__qualname__") else type(value)
+            return [named.__qualname__, code_of(named.__module__ or "")]
+        if dataclasses.is_dataclass(value):
+            return described(vars(value))
+        if isinstance(value, Mapping):
+            return {str(key): described(each) for key, each in value.items()}
+        return [described(each) for each in value] if isinstance(value, list | tuple) else value
+
+    return {
+        name: {key: digest(described(value))[:16] for key, value in _fields(document).items() if value}
+        for name, document in {each.task.task_name: each for each in documents}.items()
+    }
+
+
+def _fields(document: Document) -> dict[str, Any]:
     task = document.task
     fields = {key: value for key, value in vars(task.config).items() if not key.startswith(_LEFT_OUT)}
     fields = {key: value for key, value in fields.items() if not key.endswith(("_split", "fewshot_config"))}
@@ -28,20 +49,7 @@ def scorer_of(document: Document) -> dict[str, str]:
     if task.config.num_fewshot:
         formats = {key: value for key, value in vars(task.fewshot_cfg).items() if key not in ("split", "process_docs")}
         fields["examples"] = [formats, digest(list(task.sampler.df))]
-    return {key: digest(_described(value))[:16] for key, value in fields.items() if value}
-
-
-def _described(value: Any) -> Any:
-    if isinstance(value, functools.partial):
-        return _described([value.func, value.args, value.keywords])
-    if callable(value):
-        named = value if hasattr(value, "__qualname__") else type(value)
-        return [named.__qualname__, _code_of(named.__module__ or "")]
-    if dataclasses.is_dataclass(value):
-        return _described(vars(value))
-    if isinstance(value, Mapping):
-        return {str(key): _described(each) for key, each in value.items()}
-    return [_described(each) for each in value] if isinstance(value, list | tuple) else value
+    return fields
 
 
 def _code_of(module: str) -> list[str]:

@@ -40,12 +40,22 @@ class _Engines:
             else:
                 self._llm = Diffulex(plan.config.model, **plan.config.engine)
         self._warnings += warnings
+        # A sweep's last point may start hours after its fingerprint was taken, and an engine reads its files anew.
+        if _inputs(self._llm.config) != _inputs(plan.engine):
+            raise UsageError(
+                "The model's or the strategy's files have changed since this command began. "
+                "What has finished is kept, so undo the change and go on with eval.resume."
+            )
         return self._llm
 
     def close(self) -> None:
         if self._llm is not None:
             self._llm.exit()
             self._llm = None
+
+
+def _inputs(config: Config) -> list[object]:
+    return [config.model.location, config.model.adapter, config.model.code, type(config.strategy())]
 
 
 def run(points: Sequence[BenchConfig], dry_run: bool = False) -> int:

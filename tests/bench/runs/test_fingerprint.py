@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from diffulex import Diffulex
+from diffulex.bench import store
 from diffulex.plugins import registry
 from support import ROOT, checkpoint
 from support.bench import CHOICE_TASK, DEMO_DATA, lines, samples, summary, untimed
@@ -180,6 +181,22 @@ def test_a_helper_sets_rows_apart_and_a_place_does_not(bench):
     found = rows(bench, a, b, c)
     assert [row["seeds"] for row in found] == ["2", "1"]
     assert len({row["model.strategy_files_hash"] for row in found}) == 2
+
+
+def test_an_edit_during_a_sweep_reaches_no_point_that_was_planned_before_it(bench, monkeypatch):
+    bench.write("mine.py", MINE.format("helper"))
+    helper = bench.write("helper.py", "X = 1")
+
+    def append_line(path, record, real=store.append_line):
+        real(path, record)
+        helper.write_text("X = 2")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(store, "append_line", append_line)
+        words = ("-m", "eval.seed=1,2", "engine.decoding_strategy=mine.py:Mine", "hydra.sweep.dir=sweep", *TINY)
+        assert "have changed since this command began" in bench.error(*words)
+    helper.write_text("X = 1")
+    assert [row["seeds"] for row in rows(bench, bench("eval.resume=sweep"))] == ["2"]
 
 
 @pytest.mark.parametrize("place", ["editable", "site-packages"])
