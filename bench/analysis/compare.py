@@ -1,9 +1,7 @@
 """How two runs differ: in their settings, question by question, and beyond chance or not."""
 
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from diffulex.contract.errors import UsageError
@@ -12,7 +10,7 @@ from .. import store
 from ..store import FORMAT, SAMPLES, SUMMARY, Record
 from . import printing
 from .fingerprint import changes, fingerprint, printed
-from .statistics import mcnemar, paired_interval
+from .statistics import paired_test
 
 _FIGURES = ("samples", "errors", "accuracy", "accuracy_interval", "tpf", "tokens_per_second", "positions_per_token")
 
@@ -48,17 +46,6 @@ def compare(first: Path, second: Path) -> Record:
             for a, b in pairs
             if a["score"] != b["score"]
         ],
-    }
-
-
-def paired_test(differences: Sequence[float]) -> Record:
-    gained, lost = sum(each > 0 for each in differences), sum(each < 0 for each in differences)
-    return {
-        "accuracy_difference": fmean(differences),
-        "interval": list(paired_interval(differences)),
-        "gained": gained,
-        "lost": lost,
-        "mcnemar_p": mcnemar(gained, lost),
     }
 
 
@@ -132,7 +119,7 @@ def print_comparison(result: Record, most_flips: int) -> None:
     verdict = "beyond chance" if result["mcnemar_p"] < 0.05 else "within chance"
     print(
         f"B gains {result['gained']} and loses {result['lost']}: "
-        f"McNemar's exact p = {result['mcnemar_p']:.3g}, {verdict} at the 5% level."
+        f"p = {result['mcnemar_p']:.3g}, {verdict} at the 5% level."
     )
 
 

@@ -67,19 +67,9 @@ def _one_sided_p(values: np.ndarray, mean: float) -> float:
     return float(integrate.trapezoid(np.exp(log_mgf) * ds / s, t).imag / np.pi)
 
 
-def paired_interval(differences: Sequence[float]) -> tuple[float, float]:
-    return tuple(paired_test(differences)["interval"])
-
-
 def mean_and_deviation(values: Sequence[float]) -> tuple[float, float | None]:
     """The sample deviation, which one value doesn't have."""
     return fmean(values), stdev(values) if len(values) > 1 else None
-
-
-def mcnemar(gained: int, lost: int) -> float:
-    """The exact two-sided p-value."""
-    flips = gained + lost
-    return min(1.0, 2 * sum(math.comb(flips, k) for k in range(min(gained, lost) + 1)) / 2**flips)
 
 
 def aup_points(points: Iterable[tuple[float, float]]) -> list[tuple[float, float]]:

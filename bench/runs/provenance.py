@@ -18,6 +18,7 @@ from diffulex.config import Config
 from diffulex.devices import cpu_name
 from diffulex.engine.run.runner import DTYPES
 from diffulex.kernels import select_ops
+from diffulex.loading.tokenizer import TOKENIZER_FILES
 from diffulex.models.inspected import Location
 from diffulex.plugins import imports, registry
 from diffulex.plugins.files import own_files
@@ -26,7 +27,7 @@ from ..tasks import digest
 
 _PACKAGES = ("diffulex", "torch", "triton", "transformers", "tokenizers", "lm_eval", "datasets")
 _PROBES, _PROBE_BYTES = 64, 1 << 16
-# A stored run is compared with what these patterns find, so further files would need a part of their own.
+# A stored run is compared with what these patterns find, so further files have a part of their own.
 _OF_TOKENIZER = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tokenizer.model"),
     *("vocab.json", "merges.txt", "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
@@ -80,6 +81,8 @@ def _files(config: Config) -> dict[str, dict[str, str]]:
     parts = {part: _files_in(location, (*_OF_WEIGHTS, *_OF_TOKENIZER)) for part, location in holders.items()}
     if all(info.tokenizer_location.folder != location.folder for location in holders.values()):
         parts["tokenizer"] = _files_in(info.tokenizer_location, _OF_TOKENIZER)
+    further = _files_in(info.tokenizer_location, TOKENIZER_FILES)
+    parts["vocabulary"] = {name: further[name] for name in further if not any(name in own for own in parts.values())}
     if (module := getattr(info.architecture, "module", None)) is not None:
         parts["module"] = _of_module(module)
     cls = type(config.strategy())

@@ -11,6 +11,7 @@ from diffulex.plugins.files import own_files
 from diffulex.plugins.imports import find
 
 from ..tasks import Document, digest
+from ..tasks.execution import passes
 from ..tasks.private import filters_of
 
 # These are labels, or say where the documents lie, or count among the run's settings.
@@ -46,6 +47,8 @@ def _fields(document: Document) -> dict[str, Any]:
     # A YAML file gives a registered filter or aggregation by name, and only the task knows the code behind it.
     fields["code"] = [type(task).__mro__, [each.filters for each in filters_of(task)], task.aggregation()]
     fields["groups"] = [group.aggregate_metric_list for group in document.groups]
+    if task.config.unsafe_code:
+        fields["code"].append(passes)
     if task.config.num_fewshot:
         formats = {key: value for key, value in vars(task.fewshot_cfg).items() if key not in ("split", "process_docs")}
         fields["examples"] = [formats, digest(list(task.sampler.df))]

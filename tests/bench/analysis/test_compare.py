@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from diffulex.bench.analysis.statistics import paired_interval
+from diffulex.bench.analysis.statistics import paired_test
 
 KEYS = [f"<{index}>" for index in range(10)]
 
@@ -25,8 +25,8 @@ def test_it_lists_what_differs_what_flipped_and_whether_that_is_chance(bench):
         *((index, ["2", "1"]) for index in range(2, 9)),
     ]
     assert (result["gained"], result["lost"], result["accuracy_difference"]) == (7, 1, 0.6)
-    assert result["mcnemar_p"] == 2 * 9 / 256
-    assert result["interval"] == pytest.approx(paired_interval([1] * 7 + [-1, 0, 0]))
+    assert result["mcnemar_p"] == pytest.approx(2 * 9 / 256)
+    assert result["interval"] == pytest.approx(paired_test([1] * 7 + [-1, 0, 0])["interval"])
     text = bench.command("compare", a, b / "summary.json", "--flips", 3)
     for part in ("engine.per_step", "Is it <0>?", "5 more flipped", "+60.0 points", "p = 0.0703, within chance"):
         assert part in text
