@@ -85,8 +85,8 @@ def _names_in(source: bytes) -> tuple[str, ...]:
 
 
 def _imports(code: CodeType) -> Iterator[str]:
-    found: Any
-    for kind, found in ModuleFinder().scan_opcodes(code):
+    steps: Iterator[tuple[str, Any]] = ModuleFinder().scan_opcodes(code)
+    for kind, found in steps:
         if kind != "store":
             level, members, name = found if kind == "relative_import" else (0, *found)
             yield from ("." * level + ".".join(filter(None, [name, member])) for member in members or [""])
