@@ -2,6 +2,8 @@
 
 import importlib
 import pickle
+import shutil
+import subprocess
 import sys
 
 import pytest
@@ -9,7 +11,7 @@ import pytest
 from diffulex import DiffulexWarning, SamplingParams, UsageError
 from diffulex.cli import main
 from diffulex.plugins.files import own_files
-from diffulex.plugins.registry import find_strategy
+from diffulex.plugins.registry import code_of, find_strategy, module_of
 from support import load
 
 WRITES = """
@@ -126,3 +128,16 @@ def test_check_copies_state_of_a_neighbours_class(tmp_path):
     inside = "import helper; block.notes['note'] = helper.Note()"
     name = strategy(tmp_path, {"helper.py": helper}, inside=inside, token="block.notes['note'].token")
     assert main(["check", name, "--block-size", "4"]) == 0
+
+
+@pytest.mark.slow
+def test_another_process_gets_the_neighbours_without_their_files(tmp_path):
+    name = strategy(
+        tmp_path / "own",
+        {"rules/inner.py": "TOKEN = 7"},
+        top="def token():\n    import rules.inner as i\n    return i.TOKEN",
+    )
+    sent = pickle.dumps((code_of(name), module_of(name).token))
+    shutil.rmtree(tmp_path / "own")
+    program = "import pickle, sys; print(pickle.load(sys.stdin.buffer)[1]())"
+    assert subprocess.run([sys.executable, "-c", program], input=sent, capture_output=True).stdout == b"7\n"
