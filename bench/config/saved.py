@@ -6,7 +6,7 @@ from typing import Any
 
 from diffulex.contract.errors import UsageError
 
-from ..store import CONFIG, LAUNCHER, SWEEP, read_record
+from ..store import CONFIG, LAUNCHER, SWEEP, config_in, read_record
 from .overrides import Asked, Globbed
 
 _STRATEGY_KEYS = ("strategy", "engine.decoding_strategy")
@@ -15,12 +15,12 @@ _STRATEGY_KEYS = ("strategy", "engine.decoding_strategy")
 def saved_points(root: Path) -> dict[Path, dict[str, Any]]:
     """The config files in a run's or a sweep's folder, each with what was swept to get it."""
     if (root / SWEEP).is_file():
-        return {root / p["folder"] / CONFIG: p["swept"] for p in read_record(root / SWEEP)["points"]}
+        return {config_in(root / p["folder"]): p["swept"] for p in read_record(root / SWEEP)["points"]}
     if not (root / CONFIG).is_file():
         inside = sorted(root.glob(f"[!.]*/{CONFIG}"))
         hint = f" Did you mean {inside[-1].parent}?" if inside else ""
         raise UsageError(f"eval.resume is {root}, which is not the folder of a run or a sweep.{hint}")
-    return {root / CONFIG: {}}
+    return {config_in(root): {}}
 
 
 def saved_launcher(root: Path) -> dict[str, Any] | None:

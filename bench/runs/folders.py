@@ -86,12 +86,7 @@ def _all_or_none(root: Path, points: Sequence[str], key: str) -> Iterator[None]:
 
 def runs_in(root: Path) -> list[Path]:
     points = store.read_record(root / SWEEP)["points"] if (root / SWEEP).exists() else [{"folder": ""}]
-    folders = [root / point["folder"] for point in points]
-    for config in (folder / CONFIG for folder in folders):
-        # Cut between two lines it is still a config, but of another run.
-        if config.is_file() and b"resume" not in config.read_bytes():
-            raise UsageError(f"{config} is damaged: it ends before its last setting, eval.resume.")
-    return folders
+    return [root / point["folder"] for point in points]
 
 
 def reopen(plans: Sequence[RunPlan], root: Path) -> list[Path]:

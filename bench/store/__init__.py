@@ -127,6 +127,13 @@ def read_lines(path: Path, *, may_be_torn: bool = False) -> list[Record]:
     return [_parse(line, path, number) for number, line in enumerate(whole, 1) if line.strip()]
 
 
+def config_in(folder: Path) -> Path:
+    """Cut between two lines, a run's config is still a config, but of another run."""
+    if (folder / RUN).exists() and "resume" not in _text(folder / CONFIG):
+        raise UsageError(f"{folder / CONFIG} is damaged: it ends before its last setting, eval.resume.")
+    return folder / CONFIG
+
+
 def _text(path: Path) -> str:
     try:
         data = path.read_bytes()

@@ -85,9 +85,9 @@ def _names_in(source: bytes) -> tuple[str, ...]:
 
 
 def _imports(code: CodeType) -> Iterator[str]:
-    steps: Any = ModuleFinder().scan_opcodes(code)
-    for found in (found for kind, found in steps if kind != "store"):
-        level, members, name = (0, *found)[-3:]  # only a relative import has a level
+    steps: Iterator[tuple[str, Any]] = ModuleFinder().scan_opcodes(code)
+    for kind, found in (step for step in steps if step[0] != "store"):
+        level, (members, name) = found[0] if kind == "relative_import" else 0, found[-2:]
         yield from ("." * level + ".".join(filter(None, [name, member])) for member in members or [""])
     if "import_module" in code.co_names:  # the name is worked out at run time, so take all that it may be
         texts = (each for each in code.co_consts if isinstance(each, str) and each.replace(".", "").isidentifier())
