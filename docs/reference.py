@@ -133,7 +133,7 @@ def attribute_row(node: griffe.Attribute) -> list[str]:
 def constructor(cls: type, node: griffe.Class) -> Iterator[str]:
     if "__init__" in node.members and f"{node.name}.__init__" not in INTERNAL:
         yield signature(node["__init__"], node.name, returns=False)
-    elif dataclasses.is_dataclass(cls) and vars(cls)["__dataclass_params__"].frozen and cls not in HANDED_OUT:
+    elif dataclasses.is_dataclass(cls) and cls.__hash__ is not None and cls not in HANDED_OUT:
         parts: dict[bool, list[str]] = {False: [], True: []}
         for field in dataclasses.fields(cls):
             default = f"={field.default.__name__ if inspect.isfunction(field.default) else repr(field.default)}"

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections import abc
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, fields
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 from diffulex.contract.options import Checked
@@ -77,7 +78,7 @@ class Hook:
     """It applies the request's top-k and top-p in its own way, so the sampler doesn't."""
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)  # a frozen one takes eight times as long to make, and every step makes one
 class Forward:
     """One pass of the model over the positions from `start` up to `end`, whose K/V it overwrites."""
 
@@ -170,6 +171,12 @@ class Prediction:
     """What the forward's hook returned beside the logits."""
     branches: list["Prediction"] = field(default_factory=list)
     """The prediction of each of the forward's branches."""
+
+
+for _part in fields(Prediction)[2:]:
+    if callable(_part.default_factory):  # so that the sampler need not make the nine parts that nobody asked for
+        setattr(Prediction, _part.name, _empty := cached_property(lambda _, make=_part.default_factory: make()))
+        _empty.__set_name__(Prediction, _part.name)
 
 
 class Guessed(Prediction):

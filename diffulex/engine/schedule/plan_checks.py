@@ -44,15 +44,16 @@ def can_repeat(forward: Forward) -> bool:
 
 def checked_plan(forward: Forward, seq: Sequence, job: Job, computed: int, final: int, shift: int) -> list[Rows]:
     """For the plan and then for each branch. The request has K/V below `computed`, and for good below `final`."""
-    _expect("plan", forward, Forward, "a Forward")
+    if type(forward) is not Forward:
+        _expect("plan", forward, Forward, "a Forward")
     found = [_checked_span(forward, seq, job.extent, computed, final, shift)]
     if forward.hook is not None:
         _expect("hook", forward.hook, Hook, "a Hook")
         _expect("hook.function", forward.hook.function, abc.Callable, "a function")
         _expect("hook.arguments", forward.hook.arguments, tuple, "a tuple")
-    _expect("branches", forward.branches, _LISTS, "a list of Forwards")
-    if not forward.branches:
+    if type(forward.branches) is tuple and not forward.branches:
         return found
+    _expect("branches", forward.branches, _LISTS, "a list of Forwards")
     rows = 0
     for index, branch in enumerate(forward.branches):
         _expect(f"branches[{index}]", branch, Forward, "a Forward")
@@ -81,7 +82,7 @@ def _checked_span(forward: Forward, seq: Sequence, extent: int, computed: int, f
     if start > computed:
         raise StrategyError(f"Its span starts at {start}, but positions from {computed} on have no K/V.")
     ids = _array("tokens", seq.tokens[start:end] if forward.tokens is None else forward.tokens)
-    one_bound = isinstance(forward.see, _WHOLE)
+    one_bound = type(forward.see) is not list and isinstance(forward.see, _WHOLE)
     see = _array("see", [forward.see]) * (end - start) if one_bound else _array("see", forward.see)
     if not len(ids) == len(see) == end - start:
         raise StrategyError(f"Its span {start}..{end} has {len(ids)} tokens and {len(see)} entries in `see`.")
@@ -103,7 +104,7 @@ def _checked_span(forward: Forward, seq: Sequence, extent: int, computed: int, f
     if forward.final > final:
         if start > final or forward.final > end:
             raise StrategyError(f"It calls {final}..{forward.final} final, but computes only {start}..{end}.")
-        if max(see[final - start : forward.final - start]) > forward.final:
+        if (see[0] if one_bound else max(see[final - start : forward.final - start])) > forward.final:
             raise StrategyError(f"It calls the positions below {forward.final} final, but they see later ones.")
     _check_wants(forward.wants, len(forward.predict), seq)
     if not (forward.anchor is forward.embeds is forward.rows is forward.position_ids is forward.hide is None):

@@ -109,7 +109,7 @@ class Request:
 
     def _take(self, step: Step) -> list[Span]:
         """Apply the step's prediction. Gives the branch that the strategy kept, if any."""
-        course, seq, prediction = self.course, self.course.seq, step.outcome
+        course, seq, prediction, step.outcome = self.course, self.course.seq, step.outcome, None
         if type(prediction) is not Prediction:
             assert isinstance(prediction, Exception)
             if isinstance(prediction, NotFiniteError):

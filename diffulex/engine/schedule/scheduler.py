@@ -91,7 +91,7 @@ class Scheduler:
                 self._take_back(request, step)
             if request.course.final > final:
                 self._publish(request)
-            if request.output.finish_reason:
+            if request.plan() is None:  # now, while the processor's cache holds the request
                 self.retire(request)
         self._steps = {}
 
