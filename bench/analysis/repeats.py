@@ -1,8 +1,9 @@
 """Scores over several answers to each question: pass@k and the majority vote."""
 
-import math
 from collections.abc import Sequence
 from statistics import fmean
+
+import numpy as np
 
 from ..store import Record
 
@@ -17,8 +18,9 @@ def pass_at(k: int, scores: Sequence[float]) -> float:
 
     For scores of 0 and 1 this is the unbiased estimator of Chen et al. (2021), 1 - C(wrong, k) / C(n, k).
     """
-    ways = math.comb(len(scores), k)
-    return math.fsum(score * (math.comb(below, k - 1) / ways) for below, score in enumerate(sorted(scores)))
+    ranked, left = np.sort(scores), np.arange(len(scores), 0, -1)
+    missed = np.cumprod(np.maximum(left - k, 0) / left)  # the chance to pick none of the best 1, 2, ... scores
+    return float(ranked[-1] - np.sum(np.diff(ranked)[::-1] * missed[:-1]))
 
 
 def repeated(samples: Sequence[Record]) -> Record | None:
