@@ -1,5 +1,7 @@
 """The engine as an lm-eval model."""
 
+import dataclasses
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,7 +15,7 @@ from diffulex import Diffulex, UsageError
 from diffulex.contract.outputs import Output
 
 from .config.settings import EvalOptions
-from .tasks.queries import Query, Translator, describe
+from .tasks.queries import Query, Translator, describe, for_lm_eval
 
 
 class DiffulexLM(LM):
@@ -40,11 +42,13 @@ class DiffulexLM(LM):
         options = self.llm.config.options
         runs_on = options.data_parallel_size > 1 or options.ray_address is not None  # replicas don't wait for `step`
         waiting: dict[int, Query] = {}
+        windows: dict[Query, list[Output]] = {query: [] for query in queries}
         began = time.perf_counter()
         try:
             for query in queries:
                 try:
-                    waiting[self.llm.add_request(query.prompt_ids, query.params, stream=False)] = query
+                    for each in (query, *query.later_windows):
+                        waiting[self.llm.add_request(each.prompt_ids, each.params, stream=False)] = query
                 except UsageError as error:
                     raise UsageError(f"{describe(query.instance)}: {error}") from None
             while waiting:
@@ -53,7 +57,9 @@ class DiffulexLM(LM):
                 self.seconds += stepped - began
                 after_step()
                 for output in ended:
-                    yield waiting.pop(output.req_id), output
+                    windows[query := waiting.pop(output.req_id)].append(output)
+                    if len(windows[query]) > len(query.later_windows):
+                        yield query, _joined(windows.pop(query))
                 began = stepped if runs_on else time.perf_counter()
         finally:
             for req_id in waiting:
@@ -66,7 +72,7 @@ class DiffulexLM(LM):
         return self._answer(requests)
 
     def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
-        raise UsageError("Perplexity tasks (loglikelihood_rolling) are not supported.")
+        return self._answer(requests)
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         return self.translator.render(chat_history, add_generation_prompt)
@@ -89,6 +95,16 @@ class DiffulexLM(LM):
         for query, output in tqdm(self.stream(queries), total=len(queries), unit="req", disable=None):
             if output.error is not None:  # lm-eval would score an empty string as a wrong answer
                 raise RuntimeError(f"{describe(query.instance)} failed. {output.error}")
-            responses[query] = self.translator.response(query, output)
+            responses[query] = for_lm_eval(query.instance, self.translator.response(query, output))
             self.cache_hook.add_partial(query.instance.request_type, query.instance.args, responses[query])
         return [responses[query] for query in queries]
+
+
+def _joined(windows: list[Output]) -> Output:
+    """The log-likelihood and the cost of a whole text."""
+    if len(windows) == 1 or any(each.error for each in windows):
+        return max(windows, key=lambda each: each.error is not None)
+    logprobs, greedy = zip(*(each.result for each in windows), strict=True)
+    counts = ("prompt_tokens", "nfe", "steps", "positions_computed", "preemptions", "seconds")
+    sums: dict[str, Any] = {name: sum(getattr(each, name) for each in windows) for name in counts}
+    return dataclasses.replace(windows[0], result=(math.fsum(logprobs), all(greedy)), **sums)

@@ -14,6 +14,8 @@ from .table import cells, overall, tasks_of
 # A figure's heading, its factor and its digits. Any other is a share, such as pass@4.
 _FIGURES = {
     "accuracy": ("accuracy (%)", 100, 1),
+    "word_perplexity": ("perplexity/word", 1, 2),
+    "bits_per_byte": ("bits/byte", 1, 3),
     "tpf": ("tokens/forward", 1, 2),
     "tokens_per_second": ("tokens/s", 1, 1),
     "positions_per_token": ("positions/token", 1, 1),

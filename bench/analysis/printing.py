@@ -96,6 +96,8 @@ def print_run(summary: Record) -> None:
         for key in (key for key in group["metrics"] if key != group["metric"]):
             print(printable(f"{name} {key}: {group['metrics'][key]:.4f}"))
     for name, task in tasks.items():
+        if outcomes := task.get("outcomes"):
+            print(printable(f"Programs of {name}: {', '.join(f'{key} {count}' for key, count in outcomes.items())}"))
         if figures := task["repeats"]:
             *passes, vote = figures
             listed = [key for k, key in enumerate(passes, 1) if k.bit_count() == 1 or k == len(passes)]

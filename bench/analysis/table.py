@@ -18,6 +18,7 @@ from .statistics import mean_and_deviation, paired_test
 from .sweep import SEED, curves
 
 SPEEDS = ("tpf", "tokens_per_second", "positions_per_token")
+PERPLEXITIES = ("word_perplexity", "bits_per_byte")
 
 
 def tasks_of(rows: Sequence[Row]) -> list[str]:
@@ -87,7 +88,10 @@ def as_sweep(rows: Sequence[Row]) -> Record:
 
 
 def _figures(summary: Record) -> Record:
-    return {name: summary[name] for name in ("accuracy", *SPEEDS)} | main_figures(summary)
+    task = next(iter(summary["tasks"].values())) if len(summary.get("tasks", ())) == 1 else summary
+    metrics = {key.partition(",")[0]: value for key, value in task.get("metrics", {}).items()}
+    perplexities = {name: metrics[name] for name in PERPLEXITIES if name in metrics}
+    return {name: summary[name] for name in ("accuracy", *SPEEDS)} | main_figures(summary) | perplexities
 
 
 def _pooled(summaries: Sequence[Record]) -> Record:

@@ -1,7 +1,7 @@
 """What a benchmark run is asked to do."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
@@ -51,6 +51,7 @@ class EvalOptions(Checked):
     top_p: float | None = option(None, "By default the task's.", low=0, high=1)
     top_k: int | None = option(None, "By default the task's.", low=0)
     prefer_task_settings: bool = option(False, "Use the four settings above only where the task has none of its own.")
+    until: Sequence[str] | str | None = option(None, "Stop strings, in place of the task's. An empty list is none.")
     max_nfe: int | None = option(None, "Stop an answer after this many steps of the strategy.", low=1)
     max_repetition_run: int | None = option(None, "Stop an answer on this many equal tokens in a row.", low=1)
     ignore_eos: bool = option(False, "Treat the EOS as an ordinary token.")

@@ -150,6 +150,8 @@ def _summarise(plan: ScoringPlan, samples: list[Record], record: Record) -> Reco
             "metrics": plain(summary.metrics(replies, task.aggregation())),
             "unparsed_by_filter": dict(Counter(name for reply in replies for name in reply["unparsed"])),
         }
+        if outcomes := sum((Counter(reply.get("outcomes")) for reply in replies), Counter[str]()):
+            tasks[task.task_name]["outcomes"] = dict(outcomes.most_common())
     asked = plan.config.eval.metric is not None
     groups = {
         name: summarise_group(group, tasks, samples, plan.headlines, asked) for name, group in plan.groups.items()

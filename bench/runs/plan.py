@@ -21,7 +21,7 @@ from ..config.settings import OUTPUT_OPTIONS, BenchConfig, EvalOptions, located
 from ..store import FORMAT, Record
 from ..tasks import Document, digest, load_documents
 from ..tasks.headline import Headline, headline
-from ..tasks.queries import DEFAULTS, Query, Translator, generation_settings
+from ..tasks.queries import DEFAULTS, OWN_SETTINGS, Query, Translator, generation_settings
 from ..tasks.scoring import plain
 from ..tasks.voting import check_repeats
 from . import provenance
@@ -31,7 +31,7 @@ BETWEEN_MESSAGES = "\0"
 _PATHS = ("model_path", "tokenizer_path", "lora_path", "dataset_data_files", "include_path")
 _UNSEEN_IN_PROMPTS = (
     *(*DEFAULTS, *OUTPUT_OPTIONS),
-    *("repeats", "max_nfe", "max_repetition_run", "mc_num", "think_end_token", "trace"),
+    *("repeats", "until", "max_nfe", "max_repetition_run", "mc_num", "think_end_token", "trace"),
 )
 
 
@@ -56,7 +56,7 @@ class ScoringPlan:
         found = {}
         for section, values in (("engine", self._of_engine()), ("eval", evaluation)):
             for name, (value, source) in values.items():
-                key = "task.stop" if (section, name) == ("eval", "stop") else f"{section}.{name}"
+                key = f"task.{name}" if section == "eval" and name in ("stop", *OWN_SETTINGS) else f"{section}.{name}"
                 origin = self.config.origins.get(key, "default" if source == "eval" else source)
                 found[key] = (plain(absolute(name, value)), origin if source in ("given", "eval") else source)
         return found
@@ -129,7 +129,7 @@ class RunPlan(ScoringPlan):
             "format": FORMAT,
             "model": provenance.model(self.engine),
             "seed": self.config.eval.seed,
-            "prompt_hash": digest([digest(query.prompt_ids) for queries in once for query in queries]),
+            "prompt_hash": digest([digest(query.asked) for queries in once for query in queries]),
             "published": self.config.published and on_data(self.config.published, scoring["data_hash"]),
             "warnings": self.warnings,
             "resumes": 0,

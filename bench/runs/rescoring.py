@@ -70,7 +70,7 @@ def _scored(plan: ScoringPlan, sample: Record, folder: Path) -> Record:
     document = plan.documents[sample["index"]]
     repeats, requests = plan.repeats_of(document), sample["requests"]
     instances = [each for each in document.instances for _ in range(each.repeats or 1)] * repeats
-    choices = [None if each.request_type == "generate_until" else each.args[1] for each in instances]
+    choices = [None if each.request_type == "generate_until" else each.args[-1] for each in instances]
     if choices != [each.get("continuation") for each in requests] or not _asks(plan, document, sample["prompt"]):
         raise UsageError(
             f"Sample {document.index} of {folder / SAMPLES} answers another prompt than the task now gives."

@@ -24,12 +24,15 @@ from diffulex.contract.errors import UsageError, warn
 from ..config.settings import EvalOptions
 from .catalog import manager_for, members
 from .data import LocalData, with_local_data
+from .data.fields import Fields
 from .data.tables import Table
 from .data.vetting import naming_the_row, vet_rows, vet_targets
 from .derived import DERIVED
 from .execution import local_code_eval
 from .gold import vet_solutions
+from .neighbours import importable
 from .private import Entry, Kind, load_yaml
+from .queries import OWN_SETTINGS
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +75,7 @@ def load_documents(options: EvalOptions, render: Callable[..., str]) -> list[Doc
     for name, (task, tables) in tasks.items():
         with _blamed_on(name, options):
             _set_examples(task, options)
+            _pass_on_own_settings(task)
             vet_rows(task, tables, options)
             with naming_the_row(task, tables):
                 _build_prompts(task, options, render)
@@ -104,7 +108,8 @@ def _load(name: str, options: EvalOptions) -> tuple[dict[str, _Loaded], dict[str
             f"The task {name} runs generated code on this machine. "
             "In a container or another place where that is safe, set eval.confirm_run_unsafe_code=true."
         )
-    with local_code_eval() if runs_code else contextlib.nullcontext():
+    files = [index[member].yaml_path for member in below if member in index]
+    with importable(filter(None, files)), local_code_eval() if runs_code else contextlib.nullcontext():
         if index[base].kind is Kind.TASK:
             definition = load_yaml(index[base].yaml_path) | {**changes, "task": name}
             definition = {key: definition[key] for key in definition if key not in ("tag", "group", "task_list")}
@@ -169,6 +174,14 @@ def _set_examples(task: ConfigurableTask, options: EvalOptions) -> None:
             warn(f"With {lack}, the {shots} examples of {task.task_name} are other questions of the test data.")
 
 
+def _pass_on_own_settings(task: ConfigurableTask) -> None:
+    """A field that is named as a setting is that setting, unless the task reads it for its prompt or its target."""
+    if task.OUTPUT_TYPE == "generate_until" and (given := [name for name in OWN_SETTINGS if name in task.features]):
+        read = Fields(vars(task.config), {}).names
+        own = {name: name for name in given if name not in read}
+        task.set_config("generation_kwargs", own | task.config.generation_kwargs)
+
+
 def _build_prompts(task: ConfigurableTask, options: EvalOptions, render: Callable[..., str]) -> None:
     with contextlib.redirect_stderr(io.StringIO()):  # its progress bar has no switch
         task.build_all_requests(
@@ -188,7 +201,7 @@ def _examples_are_scored(task: ConfigurableTask) -> bool:
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    return "Custom kwargs can be passed" not in record.getMessage()
+    return not re.search("Custom kwargs can be passed|is defined, but .* using default", record.getMessage())
 
 
 @contextlib.contextmanager

@@ -12,13 +12,13 @@ from diffulex.contract.errors import UsageError, nearest
 
 from .private import BUILT_IN, Entry, Kind, load_yaml
 
-_GSM8K = Path(__file__).parent / "gsm8k"
+_SHIPPED = [Path(__file__).parent / name for name in ("puzzles", "gsm8k")]
 _NAME = re.compile(rb"""^["']?(?:task|group)["']?: *["']?([\w.-]+)""", re.MULTILINE)
 
 
 def manager_for(name: str, include_path: str | None, also: Iterable[str] = ()) -> TaskManager:
     """A task manager that knows `name` and its members. `also` are further names to suggest for a typo."""
-    own = [_GSM8K, *([Path(include_path).expanduser()] if include_path else [])]
+    own = [*_SHIPPED, *([Path(include_path).expanduser()] if include_path else [])]
     if include_path and not own[-1].is_dir():
         raise UsageError(f"eval.include_path is {include_path}, which is not a folder.")
     named = [[folder] for folder in sorted(BUILT_IN.iterdir(), reverse=True) if name.startswith(folder.name)]

@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -15,6 +16,8 @@ from .private import replace_in_task
 
 TIMEOUT_SECONDS = 10.0
 FENCE = "```"
+
+_OUTCOMES = ContextVar[Counter[str] | None]("outcomes", default=None)
 
 
 def outcome(program: str, timeout: float = TIMEOUT_SECONDS) -> str:
@@ -37,8 +40,21 @@ def outcome(program: str, timeout: float = TIMEOUT_SECONDS) -> str:
             return said
 
 
-def passes(program: str, timeout: float = TIMEOUT_SECONDS) -> bool:
-    return outcome(program, timeout) == "passed"
+def passes(program: str, timeout: float = TIMEOUT_SECONDS, copies: int = 1) -> bool:
+    found = outcome(program, timeout)
+    if (recorded := _OUTCOMES.get()) is not None:
+        recorded[found] += copies
+    return found == "passed"
+
+
+@contextlib.contextmanager
+def recorded_outcomes() -> Iterator[Counter[str]]:
+    """Those of the programs that a scorer runs within the block, which itself gives only a number."""
+    token = _OUTCOMES.set(outcomes := Counter[str]())
+    try:
+        yield outcomes
+    finally:
+        _OUTCOMES.reset(token)
 
 
 class CodeEval:
@@ -47,10 +63,10 @@ class CodeEval:
     def compute(
         self, references: Sequence[str], predictions: Sequence[Sequence[str]], k: Sequence[int]
     ) -> tuple[dict[str, float], None]:
-        counts = [
-            (len(candidates), sum(n for code, n in Counter(candidates).items() if not passes(f"{code}\n{tests}")))
-            for tests, candidates in zip(references, predictions, strict=True)
-        ]
+        counts = []
+        for tests, candidates in zip(references, predictions, strict=True):
+            programs = Counter(f"{code}\n{tests}" for code in candidates)
+            counts.append((len(candidates), sum(n for each, n in programs.items() if not passes(each, copies=n))))
         scores = {
             f"pass@{n}": sum(1 - math.comb(failed, n) / math.comb(total, n) for total, failed in counts) / len(counts)
             for n in k

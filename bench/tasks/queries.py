@@ -1,13 +1,16 @@
 """lm-eval's requests as the engine's. This needs the tokenizer and no weights."""
 
 import hashlib
+import json
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from jinja2 import TemplateError
 from lm_eval.api.instance import Instance
 from lm_eval.models.utils import postprocess_generated_text
+from lm_eval.utils import apply_template, get_rolling_token_windows, make_disjoint_window
 
 from diffulex import SamplingParams, UsageError
 from diffulex.config import Config
@@ -22,6 +25,9 @@ from .likelihood import likelihood_params
 DEFAULTS = {"max_tokens": 256, "temperature": 0.0, "top_p": None, "top_k": None}
 """lm-eval's conventions, for what neither the task nor the config sets."""
 
+OWN_SETTINGS = ("suffix", "structured_outputs", "decoding_options")
+"""Fields of `SamplingParams` that a task may set, for all of its questions or from a field of each."""
+
 _LIMIT_NAMES = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
 
 
@@ -30,14 +36,27 @@ class Query:
     instance: Instance
     prompt_ids: list[int]
     params: SamplingParams
+    later_windows: tuple["Query", ...] = ()
+    """Of a text whose perplexity is asked, and which doesn't fit the model at once."""
 
     @property
     def generates(self) -> bool:
         return self.instance.request_type == "generate_until"
 
+    @property
+    def asked(self) -> list[Any]:
+        """The prompt, and the question's own settings if it has any."""
+        own = (getattr(self.params, name, None) for name in OWN_SETTINGS if self.generates)
+        return [*self.prompt_ids, *(each for each in own if each is not None)]
+
 
 def describe(instance: Instance) -> str:
     return f"Document {instance.doc_id} of {instance.task_name}"
+
+
+def for_lm_eval(instance: Instance, response: Any) -> Any:
+    """Of a whole text it wants the log-likelihood alone."""
+    return response[0] if instance.request_type == "loglikelihood_rolling" else response
 
 
 def generation_settings(task: Mapping[str, Any], options: EvalOptions) -> dict[str, tuple[Any, str]]:
@@ -55,8 +74,40 @@ def generation_settings(task: Mapping[str, Any], options: EvalOptions) -> dict[s
         )
         for name, usual in DEFAULTS.items()
     }
-    until = task.get("until") or []
-    return settings | {"stop": ([text for text in ([until] if isinstance(until, str) else until) if text], "task")}
+    until, source = (task.get("until") or [], "task") if options.until is None else (options.until, "eval.until")
+    settings["stop"] = [text for text in ([until] if isinstance(until, str) else until) if text], source
+    return settings | {name: (task[name], "task") for name in OWN_SETTINGS if name in task}
+
+
+def _for_question(name: str, value: Any, doc: Mapping[str, Any]) -> Any:
+    """As for lm-eval's `doc_to_text`, a setting may be a field's name or a template. A mapping may be JSON text."""
+    value = doc[value] if isinstance(value, str) and value in doc else _filled(value, doc)
+    if name not in ("structured_outputs", "decoding_options"):
+        return value
+    try:
+        return (json.loads(value) if value and isinstance(value, str) else _without_nulls(value)) or None
+    except ValueError as error:
+        raise UsageError(f"Its {name} is not valid JSON: {error}.") from None
+
+
+def _filled(value: Any, doc: Mapping[str, Any]) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _filled(each, doc) for key, each in value.items()}
+    if not (isinstance(value, str) and "{{" in value):
+        return value
+    if (field := value.strip("{} ")) in doc:  # it keeps its type
+        return doc[field]
+    try:
+        return apply_template(value, doc)
+    except TemplateError as error:
+        raise UsageError(f"The task's template {value!r} fails: {error}.") from None
+
+
+def _without_nulls(value: Any) -> Any:
+    """A table gives each row the keys of all rows."""
+    if not isinstance(value, Mapping):
+        return value
+    return {key: _without_nulls(each) for key, each in value.items() if each is not None}
 
 
 class Translator:
@@ -92,7 +143,7 @@ class Translator:
             except UsageError as error:
                 raise UsageError(f"{describe(instance)}: {error}") from None
             if queries[-1].generates:
-                ignored |= instance.args[1].keys() - {*DEFAULTS, *_LIMIT_NAMES, "do_sample", "until"}
+                ignored |= instance.args[1].keys() - {*DEFAULTS, *OWN_SETTINGS, *_LIMIT_NAMES, "do_sample", "until"}
         if ignored:
             warn(f"These generation settings of the task have no effect here: {', '.join(sorted(ignored))}.")
         limit = self._config.max_model_len
@@ -135,28 +186,58 @@ class Translator:
         return postprocess_generated_text(text, stops, end if isinstance(end, str) else None)
 
     def _query(self, instance: Instance, seed: int) -> Query:
-        options, limit = self._options, self._config.max_model_len
-        if instance.request_type == "loglikelihood_rolling" or len(instance.args) != 2:
-            raise UsageError("Only text generation and multiple choice are supported, not perplexity, images or audio.")
+        if instance.request_type == "loglikelihood_rolling":
+            return self._windows(instance, seed)
+        if len(instance.args) != 2:
+            raise UsageError("Only text is supported, not images or audio.")
         if instance.request_type == "generate_until":
-            ids, least = self._encode(instance.args[0]), 1
-            settings = {name: value for name, (value, _) in generation_settings(instance.args[1], options).items()}
-            if self._think_end is not None:  # a thought may hold a stop string, such as a blank line
-                settings["stop"] = [stop for stop in settings["stop"] if stop in self._special_ids]
-            params = SamplingParams(
-                **settings,
-                max_nfe=options.max_nfe,
-                max_repetition_run=options.max_repetition_run,
-                ignore_eos=options.ignore_eos,
-                seed=seed,
-                trace=options.trace,
-            )
-        else:
-            ids, continuation = self._encode_pair(*instance.args)
-            closing = tuple(self._frame(instance.args[0])[1])
-            params = likelihood_params(self._config, continuation, options.mc_num, seed, closing)
-            least = len(continuation) + len(closing)
-        if len(ids) + least > limit:
+            return self._generation(instance, seed)
+        return self._likelihood(instance, *self._encode_pair(*instance.args), seed)
+
+    def _generation(self, instance: Instance, seed: int) -> Query:
+        (prompt, asked), options = instance.args, self._options
+        given = generation_settings(asked, options)
+        settings = {name: _for_question(name, value, instance.doc) for name, (value, _) in given.items()}
+        if settings["max_tokens"] != given["max_tokens"][0] and isinstance(settings["max_tokens"], str):
+            settings["max_tokens"] = max(1, len(self._bare(settings["max_tokens"])))  # as long as a field's text
+        if self._think_end is not None:  # a thought may hold a stop string, such as a blank line
+            settings["stop"] = [stop for stop in settings["stop"] if stop in self._special_ids]
+        params = SamplingParams(
+            **settings,
+            max_nfe=options.max_nfe,
+            max_repetition_run=options.max_repetition_run,
+            ignore_eos=options.ignore_eos,
+            seed=seed,
+            trace=options.trace,
+        )
+        if params.decoding_options:
+            self._config.strategy(None, params.decoding_options)  # refused before the weights are loaded
+        if params.suffix is None:
+            return self._fitting(instance, self._encode(prompt), params, 1)
+        # The engine moves the closing tokens behind the suffix.
+        ids = self._encode(prompt) + self._frame(prompt)[1]
+        return self._fitting(instance, ids, params, params.max_tokens + len(self._bare(params.suffix)))
+
+    def _likelihood(self, instance: Instance, ids: list[int], continuation: list[int], seed: int) -> Query:
+        closing = tuple(self._frame(instance.args[0])[1])
+        params = likelihood_params(self._config, continuation, self._options.mc_num, seed, closing)
+        return self._fitting(instance, ids, params, len(continuation) + len(closing))
+
+    def _windows(self, instance: Instance, seed: int) -> Query:
+        """lm-eval's, which score each of the text's own tokens once. Each gets the tokenizer's frame."""
+        (text,), opening = instance.args, self._encode("")
+        size = self._config.max_model_len - 1 - len(opening) - len(self._frame(text)[1])
+        windows = map(make_disjoint_window, get_rolling_token_windows(self._bare(text), -1, max(size, 1), 1))
+        queries = [
+            self._likelihood(instance, opening + before if index else opening or self._start(), own, seed + index)
+            for index, (before, own) in enumerate(windows)
+        ]
+        if not queries:
+            raise UsageError("Its text is empty.")
+        return replace(queries[0], later_windows=tuple(queries[1:]))
+
+    def _fitting(self, instance: Instance, ids: list[int], params: SamplingParams, least: int) -> Query:
+        if len(ids) + least > (limit := self._config.max_model_len):
             raise UsageError(
                 f"Its prompt of {len(ids)} tokens leaves no room for the answer within max_model_len {limit}. "
                 "Raise engine.max_model_len or lower eval.num_fewshot."
@@ -189,8 +270,12 @@ class Translator:
             prompt, own = context, next(each for each in splits if each is not None)
         if not own:
             raise UsageError(f"The choice {choice!r} adds no token to the prompt.")
+        return self._encode(prompt) or self._start(), own
+
+    def _start(self) -> list[int]:
+        """What a first token follows, if the tokenizer puts nothing there."""
         bos = self._tokenizer.bos_token_id
-        return self._encode(prompt) or [self._tokenizer.eos_token_id if bos is None else bos], own
+        return [self._tokenizer.eos_token_id if bos is None else bos]
 
     def _tokens_after(self, before: str, text: str) -> list[int] | None:
         """None if the two merge."""

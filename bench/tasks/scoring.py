@@ -13,9 +13,10 @@ from diffulex.contract.outputs import Output
 from ..store import FORMAT, Record
 from . import Document, digest
 from .derived import UNPARSED
+from .execution import recorded_outcomes
 from .headline import Headline
 from .private import filters_of
-from .queries import Query
+from .queries import Query, for_lm_eval
 from .voting import majority
 
 
@@ -66,20 +67,22 @@ def score(document: Document, answers: Sequence[Answer], main: Headline, elapsed
 
 def _judge(document: Document, answers: Sequence[Answer], main: Headline) -> Record:
     # Copies, since the points of a sweep share their documents.
-    instances = [
-        dataclasses.replace(each, resps=[a.response for a in answers if a.query.instance is each], filtered_resps={})
-        for each in document.instances
-    ]
+    instances = []
+    for each in document.instances:
+        responses = [for_lm_eval(each, answer.response) for answer in answers if answer.query.instance is each]
+        instances.append(dataclasses.replace(each, resps=responses, filtered_resps={}))
     verdict: Record = {"answer": None, "score": None, "metrics": {}, "unparsed": []}
     for ensemble in filters_of(document.task):
         ensemble.apply(instances)
         filtered = [instance.filtered_resps[ensemble.name] for instance in instances]
-        metrics = plain(document.task.process_results(document.content, filtered))
+        with recorded_outcomes() as outcomes:
+            metrics = plain(document.task.process_results(document.content, filtered))
         verdict["metrics"] |= {f"{name},{ensemble.name}": value for name, value in metrics.items()}
         if isinstance(filtered[0], str) and filtered[0].strip() in (UNPARSED, ""):
             verdict["unparsed"].append(ensemble.name)
         if ensemble.name == main.filter:
             verdict["answer"] = filtered[0] if answers[0].query.generates else _choice(answers, main)
+            verdict |= {"outcomes": dict(outcomes)} if outcomes else {}
             value = main.among(metrics)
             verdict["score"] = float(value) if isinstance(value, int | float) and 0 <= value <= 1 else None
     return verdict
@@ -111,7 +114,7 @@ def _request(answer: Answer) -> Record:
         own["filled"] = len(output.full_response)
     else:
         logprob, is_greedy = response or (None, None)
-        own = {"continuation": query.instance.args[1], "loglikelihood": logprob, "is_greedy": is_greedy}
+        own = {"continuation": query.instance.args[-1], "loglikelihood": logprob, "is_greedy": is_greedy}
     return own | {
         "seed": query.params.seed,
         "prompt_tokens": output.prompt_tokens,

@@ -93,7 +93,9 @@ def own_files(module: str) -> dict[str, bytes]:
 
     def meant(name: str, importer: str) -> str | None:
         top = name.partition(".")[0]
-        return name if _is_own(top) and not (importer.startswith(_HOME) and f"{_HOME}.{top}" in start) else None
+        # A fork's task folder lies within the installed lm-eval's package.
+        is_own = _is_own(top) or any(each in sys.modules and _is_own(each) for each in (name, name.rpartition(".")[0]))
+        return name if is_own and not (importer.startswith(_HOME) and f"{_HOME}.{top}" in start) else None
 
     return {
         Path(each.path).relative_to(sources.path.parent).as_posix() if sources and name in start else name: each.source

@@ -9,7 +9,7 @@ from diffulex.contract.options import options_of
 from support import ROOT
 from support.bench import CHOICE_TASK, lines, samples, summary
 
-PAGES = ("benchmark", "data", "scores", "sweeps")
+PAGES = ("benchmark", "data", "tasks", "scores", "sweeps")
 COOKBOOK = "".join((ROOT / "docs" / "cookbook" / f"{name}.md").read_text() for name in PAGES)
 FORMATS = (ROOT / "docs" / "formats.md").read_text()
 

@@ -40,8 +40,8 @@ def target(doc: Doc) -> str:
 
 def last_box(responses: list[list[str]], docs: list[Doc]) -> list[str]:
     """What the last box holds. Without a box, the whole reply has to be the answer."""
-    boxes = ((_last_box(each[0], "boxed"), each[0]) for each in responses)
-    return [text.strip() if box is None and _value(text) is not None else box or UNPARSED for box, text in boxes]
+    boxes = ((box_in(each[0], "boxed"), each[0]) for each in responses)
+    return [text.strip() if box is None and value_of(text) is not None else box or UNPARSED for box, text in boxes]
 
 
 def first_candidate(responses: list[list[str]], docs: list[Doc]) -> list[str]:
@@ -59,11 +59,11 @@ def judge(doc: Doc, results: list[list[str] | str]) -> dict[str, int]:
 
 
 def is_equal(answer: str, gold: str) -> bool:
-    value = _value(answer)
-    return value == _value(gold) if value is not None else _normalised(answer) == _normalised(gold)
+    value = value_of(answer)
+    return value == value_of(gold) if value is not None else _normalised(answer) == _normalised(gold)
 
 
-def _last_box(text: str, command: str) -> str | None:
+def box_in(text: str, command: str) -> str | None:
     """None if there is none, or if the last one is never closed."""
     opened = [match.end() for match in re.finditer(rf"\\(?:{command})\{{", text)]
     depth = 1
@@ -81,7 +81,7 @@ def _normalised(text: str) -> str:
     return re.sub(r"\\[dt]?frac(\d)(\d)", r"\\frac{\1}{\2}", text)
 
 
-def _value(text: str) -> Fraction | None:
+def value_of(text: str) -> Fraction | None:
     """The exact value of a number or of plain arithmetic. Nothing in the text is ever run."""
     if len(text) > _LONGEST_EXPRESSION:
         return None
@@ -118,7 +118,7 @@ def _candidates(text: str) -> list[str]:
 
 def _spans(text: str) -> Iterator[str]:
     yield from reversed([span for marker in _MARKED for span in marker.findall(text)][-3:])
-    yield _last_box(text, "boxed|fbox") or ""
+    yield box_in(text, "boxed|fbox") or ""
     lines = [line for line in text.splitlines() if line.strip()]
     yield from reversed(lines[-5:])
     yield "\n".join(lines[-8:])

@@ -130,6 +130,29 @@ def test_log_likelihoods_are_those_of_the_hf_model(bench, llama):
     assert result["tpf"] is None
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("window", [16, 512])
+def test_perplexity_is_that_of_the_hf_model(bench, llama, window):
+    rows = lines(DEMO_DATA / "test.jsonl")[:2]
+    task = {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "question"}
+    words = [*bench.task("rolling", rows, **task), "eval.add_bos_token=false", f"engine.max_model_len={window + 1}"]
+    folder = bench("--model", llama, *words)
+    definition = local(
+        {"task": "rolling", "test_split": "test", **task}, bench.folder, test=bench.folder / "rolling.jsonl"
+    )
+    metrics, documents = reference(HFLM(llama, device="cpu", add_bos_token=False, max_length=window), definition)
+    found = [sample["requests"][0] for sample in samples(folder)]
+    assert [each["loglikelihood"] for each in found] == pytest.approx([d["resps"][0][0] for d in documents], abs=5e-3)
+    assert all((each["nfe"] > 1) == (window == 16) for each in found)
+    assert summary(folder)["tasks"]["rolling"]["metrics"] == pytest.approx(metrics, rel=1e-3)
+    before = samples(folder)
+    bench.command("bench", "--rescore", folder)
+    assert samples(folder) == before
+    assert "bits/byte" in bench.command("report", folder)
+    with Diffulex(llama, max_model_len=window + 1) as llm:
+        assert reference(DiffulexLM(llm, add_bos_token=False), definition)[0] == pytest.approx(metrics, rel=1e-3)
+
+
 def test_the_adapter_gives_lm_evals_evaluator_what_the_command_gives(bench):
     definition = gsm8k("gsm8k.yaml", DEMO_DATA, bench.folder) | {"task": "demo", "num_fewshot": 0}
     with Diffulex("demo", accept_threshold=0) as llm:

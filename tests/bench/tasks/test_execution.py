@@ -19,6 +19,7 @@ from diffulex.bench.tasks import execution, load_documents
 from diffulex.bench.tasks.catalog import BUILT_IN
 from diffulex.bench.tasks.execution import CodeEval, outcome
 from diffulex.bench.tasks.private import filters_of
+from support.bench import samples, summary
 
 CODE = "def triple(n):\n    return 3 * n\n"
 MBPP = {"text": "Triple it.", "code": CODE, "test_list": [f"assert triple({n}) == {3 * n}" for n in range(3)]}
@@ -127,12 +128,12 @@ def test_a_predicted_output_may_be_a_string(tmp_path):
 @pytest.mark.parametrize(
     ("name", "row"),
     [
-        *((name, HUMANEVAL) for name in ("humaneval", "humaneval_instruct", "humaneval_64")),
+        *((name, HUMANEVAL) for name in ("humaneval", "humaneval_instruct", "humaneval_64", "humaneval_chat")),
         (
             "humaneval_single_line_infilling",
             HUMANEVAL | {"canonical_solution": "    n *= 3\n", "suffix": "    return n"},
         ),
-        ("mbpp", MBPP),
+        *((name, MBPP) for name in ("mbpp", "mbpp_chat")),
         ("cruxeval_input_cot", CRUX | {"input": "''", "output": "'#=='"}),
     ],
 )
@@ -150,3 +151,16 @@ def test_a_broken_scorer_is_refused_and_a_faulty_solution_is_named(tmp_path):
         load(tmp_path, "mbpp_instruct", [MBPP], **unmended)
     with pytest.warns(DiffulexWarning, match="rejects 1 of"):
         load(tmp_path, "mbpp_instruct", [MBPP], **unmended, allow_faulty_data=True)
+
+
+@pytest.mark.slow
+def test_a_run_names_the_cause_of_each_failure(bench):
+    bodies = ["return 3 * n", "return (", "return n", "return n / 0"]
+    rows = [HUMANEVAL | {"prompt": f"# <{index}>\n" + HUMANEVAL["prompt"]} for index in range(4)]
+    replies = {f"<{i}>": f"Sure:\n```python\ndef triple(n):\n    {body}\n```" for i, body in enumerate(bodies)}
+    words = ["task=humaneval_chat", "eval.confirm_run_unsafe_code=true", "eval.max_tokens=96", bench.scripted(replies)]
+    folder = bench(*words, f"eval.dataset_data_files={bench.data('rows.jsonl', rows)}")
+    expected = ["passed", "syntax", "assertion", "exception"]
+    assert [sample["outcomes"] for sample in samples(folder)] == [{each: 1} for each in expected]
+    assert summary(folder)["tasks"]["humaneval_chat"]["outcomes"] == dict.fromkeys(expected, 1)
+    assert summary(folder)["accuracy"] == 0.25 and "syntax 1" in bench.out

@@ -7,8 +7,10 @@ from statistics import fmean
 
 import pytest
 import torch
+from lm_eval.api.instance import Instance
 
 from diffulex import SamplingParams
+from diffulex.bench.adapter import DiffulexLM
 from diffulex.bench.tasks.likelihood import likelihood_params, maskings
 from support import MASK, load
 from support.models import load_golden, logits_of, some_ids
@@ -95,6 +97,19 @@ def test_short_continuations_get_the_exact_bound(name, strategy, context_length)
         results = [output.result for output in scores(llm, context, continuations)]
         assert [logprob for logprob, _ in results] == pytest.approx(list(map(oracle.bound, continuations)), abs=2e-3)
         assert [is_greedy for _, is_greedy in results] == [True, False, False, False]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "strategy"), [("llada", "semi_ar"), ("dream", "fast_dllm_v1"), ("sdar", "block")])
+@torch.inference_mode()
+def test_perplexity_sums_the_exact_bounds_of_a_texts_windows(name, strategy):
+    llm = load(name, decoding_strategy=strategy, block_size=SIZE, page_size=2, max_model_len=5)
+    ids = llm.tokenizer.encode(text := "QXZJQXZ", add_special_tokens=False)
+    assert len(ids) == 7
+    windows = [([llm.tokenizer.bos_token_id], ids[:4]), (ids[2:4], ids[4:])]
+    expected = sum(Oracle(name, strategy, context).bound(own) for context, own in windows)
+    found = DiffulexLM(llm).loglikelihood_rolling([Instance("loglikelihood_rolling", {}, (text,), 0)])
+    assert found == pytest.approx([expected], abs=4e-3)
 
 
 def test_a_one_token_choice_takes_one_forward():

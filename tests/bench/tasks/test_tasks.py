@@ -140,8 +140,6 @@ def test_a_group_runs_generation_and_multiple_choice_together(bench, monkeypatch
 def test_what_would_be_scored_wrongly_is_refused(bench):
     row = {"question": "One?", "choices": ["a", "b"], "label": "1"}
     assert "is neither one of its choices" in bench.error(*bench.task("quoted", [row], **CHOICE_TASK))
-    rolling = {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "question"}
-    assert "not perplexity" in bench.error(*bench.task("rolling", [row], **rolling))
 
 
 def scores(bench, task, rows, replies, *words):
