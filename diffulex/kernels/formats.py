@@ -42,6 +42,8 @@ class Format:
     """Scales by group stay as narrow as their checkpoint has them."""
     rounds_inputs: bool = False
     """The user asked for a lossy format, so a kernel may quantise the activations too, each row by itself."""
+    eight_bit_inputs: bool = False
+    """For int8 and fp8: each row of activations is first rounded as a row of weights with one scale would be."""
 
     @staticmethod
     def of(dtype: torch.dtype) -> "Format":
@@ -103,6 +105,13 @@ class Format:
         if self.zero_points or self.kind == "int4":
             numbers -= planes["zeros"][..., None] if self.zero_points else 8
         return numbers.mul_(scales[..., None]).flatten(-2)
+
+    def as_multiplied(self, x: Tensor) -> Tensor:
+        """These rows of activations as a product with this format takes them."""
+        if not self.eight_bit_inputs or not len(x):
+            return x
+        by_row = Format(self.kind)
+        return by_row.decode(by_row.encode(x)).to(x.dtype)
 
     def encode(self, weight: Tensor, columns: slice = slice(None)) -> Planes:
         """Those columns of `weight`, each rounded to the nearest value that its group's range allows.

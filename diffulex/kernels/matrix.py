@@ -47,7 +47,7 @@ class Layout:
         """x W^T + bias, with W rounded to the dtype of x."""
         if matrix.is_plain(x.dtype):
             return F.linear(x, _of(matrix.planes["values"], expert), bias)
-        out = x.new_empty(len(x), matrix.outputs)
+        out, x = x.new_empty(len(x), matrix.outputs), matrix.format.as_multiplied(x)
         for rows in chunks(slice(0, matrix.outputs), matrix.inputs):
             out[:, rows] = F.linear(x, matrix.read(rows, expert, x.dtype), None if bias is None else bias[rows])
         return out

@@ -140,7 +140,9 @@ class Comparison:
         weights, chosen = torch.randn(rows, count, generator=self._generator).float().softmax(1).topk(picks)
         self._ops.pack(moved := copy.deepcopy(experts).to(self._device))
         got = self._ops.experts(self._there(x), moved, self._there(chosen), self._there(weights))
-        self._same("experts", got, self._twin.experts(x, experts, chosen, weights), self._tolerance(*formats))
+        # Inner values that differ in their last bit may round to neighbouring codes.
+        tolerance = 0.1 if down.format.eight_bit_inputs else self._tolerance(*formats)
+        self._same("experts", got, self._twin.experts(x, experts, chosen, weights), tolerance)
 
     def attention(
         self,
@@ -215,8 +217,9 @@ class Comparison:
         return matrix
 
     def _tolerance(self, *formats: Format | None) -> float:
-        """The twin never rounds its inputs, and a kernel may, to 16 bits."""
-        return max(TOLERANCE[self._dtype], 1e-3 * any(format and format.rounds_inputs for format in formats))
+        """A kernel may round its inputs to 16 bits where the twin doesn't, and a card sums 8-bit floats in 14."""
+        losses = (max(1e-3 * each.rounds_inputs, 1e-2 * each.eight_bit_inputs) for each in formats if each)
+        return max([TOLERANCE[self._dtype], *losses])
 
     def _gains(self, width: int) -> Tensor:
         return 1 + 0.2 * self._random(width)

@@ -26,6 +26,18 @@ SDAR, DREAM, GEMMA_SLIDING, GEMMA_FULL = (32, 8, 128), (28, 4, 128), (16, 8, 256
 """Heads, K/V heads and their size."""
 LLADA2_EXPERTS, GEMMA_EXPERTS = (2048, 512, 256), (2816, 704, 128)
 """The hidden size, an expert's width, and their number."""
+COUNTED = ("_product", "_grouped_product", "_attend")
+FORMATS = {
+    "int8": Format("int8"),
+    "fp8": Format("fp8"),
+    "int4": Format("int4", 32, False, torch.bfloat16),
+    "int4 by 128 with zero points": Format("int4", 128, True, torch.float16),
+    "int8, rounded": Format("int8", eight_bit_inputs=True),
+    "fp8, rounded": Format("fp8", eight_bit_inputs=True),
+}
+"""Those whose instructions are counted."""
+CASE = [None]
+"""The name of the format that is being compiled."""
 
 
 class AbsentGPU:
@@ -42,13 +54,26 @@ class AbsentGPU:
         return 0
 
 
-def usage(cubin):
-    """A thread's registers, and the bytes of its stack, to which they spill."""
+def dump(cubin, flag):
     with tempfile.NamedTemporaryFile() as file:
         file.write(cubin)
         file.flush()
-        text = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    return dict(zip(("registers", "stack"), map(int, re.search(r"REG:(\d+) STACK:(\d+)", text).groups()), strict=True))
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, flag, file.name], text=True)
+
+
+def usage(cubin):
+    """A thread's registers, and the bytes of its stack, to which they spill."""
+    found = re.search(r"REG:(\d+) STACK:(\d+)", dump(cubin, "-res-usage"))
+    return dict(zip(("registers", "stack"), map(int, found.groups()), strict=True))
+
+
+def inner_loops(cubin):
+    """The instructions of each innermost loop that has a matrix product, in the order of the code."""
+    code = {int(at, 16): text for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/ +(.*?) *;", dump(cubin, "-sass"))}
+    jumps = [(int(to[1], 16), at) for at, text in code.items() if (to := re.search(r"BRA.* 0x(\w+)", text))]
+    loops = {(to, at): [code[each] for each in range(to, at + 1, 16)] for to, at in jumps if to < at}
+    loops = {ends: body for ends, body in loops.items() if any("MMA" in text for text in body)}
+    return [body for (to, at), body in loops.items() if not any(to <= a and b < at for a, b in loops)]
 
 
 def compile_instead_of_launching(capability):
@@ -64,6 +89,14 @@ def compile_instead_of_launching(capability):
         ptx = kernel.asm["ptx"]
         report = {"name": kernel.name, "shared": kernel.metadata.shared, "tf32": ".tf32" in ptx, "mma": "mma" in ptx}
         report |= {key: value for key, value in options.items() if key.isupper()}
+        if kernel.name in COUNTED and capability == 90:
+            loops = inner_loops(kernel.asm["cubin"])
+            report["loops"] = [len(body) for body in loops]
+            report["opcodes"] = sorted({re.sub(r"^@\S+ ", "", text).split()[0] for body in loops for text in body})
+            report |= {
+                "threads": 32 * kernel.metadata.num_warps,
+                "case": CASE[0] if options.get("KIND") != "bfloat16" else None,
+            }
         report["seconds"] = round(time.process_time() - began, 1)
         print(json.dumps(report | usage(kernel.asm["cubin"])), flush=True)
         return kernel
@@ -87,17 +120,18 @@ def attend(ops, dtype, span, heads, window=None, page_size=32, kv_dtype="auto", 
 
 
 def route(ops, dtype, rows, activation, sizes, format=None):
-    (hidden, width, count), format = sizes, format or Format.of(dtype)
+    (hidden, width, count), plain = sizes, Format.of(dtype)
     with torch.device("meta"):
-        gate_up, down = Matrix(2 * width, hidden, format, experts=count), Matrix(hidden, width, format, experts=count)
+        gate_up = Matrix(2 * width, hidden, format or plain, experts=count)
+        down = Matrix(hidden, width, plain, experts=count)
         x, weights = torch.zeros(rows, hidden, dtype=dtype), torch.zeros(rows, 8)
         ops.experts(x, Experts(gate_up, down, activation), weights.long(), weights)
 
 
 def multiply(ops, dtype, rows, format):
     with torch.device("meta"):
-        ops.pack(layer := Linear(Matrix(4096, 2816, format), torch.zeros(4096, dtype=dtype)))
-        layer(torch.zeros(rows, 2816, dtype=dtype))
+        ops.pack(layer := Linear(Matrix(4096, 4096, format), torch.zeros(4096, dtype=dtype)))
+        layer(torch.zeros(rows, 4096, dtype=dtype))
 
 
 def main():
@@ -115,12 +149,17 @@ def main():
     attend(ops, half, split, GEMMA_SLIDING, window=1024)
     attend(ops, half, whole, GEMMA_FULL)
     route(ops, half, 1024, "gelu_tanh", GEMMA_EXPERTS)
-    multiply(ops, half, 32, Format("int4", 32, True, half))
+    multiply(ops, half, 1024, Format("fp8", 128, eight_bit_inputs=True))
+    for CASE[0], format in FORMATS.items():
+        multiply(ops, half, 32, format)
+        if ops.card.capability == 90:  # So wide that the compiler doesn't unroll the loop whole.
+            route(ops, half, 32, "silu", (16384, 512, 64), format)
+    CASE[0] = None
     if "--all" in sys.argv:
         attend(ops, half, whole, SDAR)
         attend(ops, half, split, DREAM, kv_dtype="int8")
         route(ops, half, 32, "silu", LLADA2_EXPERTS)
-        multiply(ops, half, 1024, Format("fp8", 128))
+        multiply(ops, half, 1024, Format("int8"))
         ops.norm(x.float(), None, 1e-6)
         ops.sample(torch.zeros(2, 262144), 262144, settings, 2)
         attend(ops, torch.float16, whole, GEMMA_SLIDING, window=1024, write=False)
@@ -129,7 +168,6 @@ def main():
         attend(ops, torch.float32, whole, SDAR)
         route(ops, torch.float32, 32, "silu", LLADA2_EXPERTS)
         route(ops, half, 32, "silu", LLADA2_EXPERTS, Format("int4", 32, True, half))
-        multiply(ops, half, 32, Format("int8"))
         multiply(ops, torch.float16, 32, Format("fp4", 16))
 
 

@@ -23,7 +23,7 @@ def device(request):
 def triton_ops(monkeypatch):
     pytest.importorskip("triton")
     if DEVICE.type == "cpu":
-        _mend_bfloat16_products(monkeypatch)
+        _mend_bfloat16(monkeypatch)
     return select_ops(DEVICE, "triton")
 
 
@@ -54,8 +54,8 @@ def compare(request, triton_ops):
     return Comparison(triton_ops, DEVICE, request.param)
 
 
-def _mend_bfloat16_products(monkeypatch):
-    """NumPy has no bfloat16, and the interpreter's dot multiplies the bit patterns as integers."""
+def _mend_bfloat16(monkeypatch):
+    """NumPy has no bfloat16. The interpreter computes with its bit patterns as integers, and converts by cutting."""
     import triton.language as tl
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
@@ -64,7 +64,16 @@ def _mend_bfloat16_products(monkeypatch):
             return handle
         return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
 
-    dot = InterpreterBuilder.create_dot
-    monkeypatch.setattr(
-        InterpreterBuilder, "create_dot", lambda self, a, b, *rest: dot(self, widen(a), widen(b), *rest)
-    )
+    def narrow(handle, dtype):
+        if dtype.scalar != tl.bfloat16:
+            return handle
+        return TensorHandle(torch.tensor(handle.data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
+
+    dot, binary, cast = InterpreterBuilder.create_dot, InterpreterBuilder.binary_op, InterpreterBuilder.cast_impl
+    mended = {
+        "create_dot": lambda self, a, b, *rest: dot(self, widen(a), widen(b), *rest),
+        "binary_op": lambda self, a, b, op: narrow(binary(self, widen(a), widen(b), op), a.dtype),
+        "cast_impl": lambda self, x, to: narrow(x, to) if to.scalar == tl.bfloat16 else cast(self, widen(x), to),
+    }
+    for name, method in mended.items():
+        monkeypatch.setattr(InterpreterBuilder, name, method)

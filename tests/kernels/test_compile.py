@@ -15,12 +15,21 @@ TARGETS = os.environ.get("DIFFULEX_TEST_COMPILE", "90 --all").split(",")
 """Arguments for compile_kernels.py. CI names more, and runs them with the Tritons that PyTorch's CUDA builds pin."""
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 """The shared memory that one program may use, by compute capability."""
+INSTRUCTIONS = {
+    "int8": 6.3,
+    "fp8": 4.6,
+    "int4": 5.2,
+    "int4 by 128 with zero points": 5.2,
+    "int8, rounded": 1.0,
+    "fp8, rounded": 1.0,
+}
+"""The most for each weight in the inner loop of a product with 32 rows, on sm_90. docs/gpu.md says why."""
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_every_kernel_compiles_and_none_spills(target):
+def test_every_kernel_compiles_within_its_budgets(target):
     pytest.importorskip("triton")
-    script = Path(__file__).with_name("compile_kernels.py")
+    script, capability = Path(__file__).with_name("compile_kernels.py"), int(target.split()[0])
     run = subprocess.run(
         [sys.executable, script, *target.split()],
         env={**os.environ, "TRITON_INTERPRET": "0"},
@@ -33,7 +42,20 @@ def test_every_kernel_compiles_and_none_spills(target):
     sources = (Path(diffulex.kernels.__file__).parent / "gpu").glob("*.py")
     launched = {name for path in sources for name in re.findall(r"^ +(_\w+)\[", path.read_text(), re.MULTILINE)}
     assert {kernel["name"] for kernel in kernels} == launched
-    assert max(kernel["shared"] for kernel in kernels) <= 1024 * SHARED_KIB[int(target.split()[0])]
+    assert max(kernel["shared"] for kernel in kernels) <= 1024 * SHARED_KIB[capability]
     assert [kernel for kernel in kernels if kernel["stack"]] == []
     assert not any(kernel["tf32"] for kernel in kernels)
     assert {kernel["name"] for kernel in kernels if kernel["mma"]} == {"_attend", "_grouped_product", "_product"}
+    if capability == 90:
+        check_instructions(kernels)
+
+
+def check_instructions(kernels):
+    products = [kernel for kernel in kernels if kernel.get("case")]
+    assert len(products) == 2 * len(INSTRUCTIONS)  # a dense product, and the experts'
+    for kernel in products:
+        [loop], opcodes = kernel["loops"], " ".join(kernel["opcodes"])
+        each = loop * kernel["threads"] / (kernel["HEIGHT"] * kernel["DEPTH"])
+        assert round(each, 1) <= INSTRUCTIONS[kernel["case"]], kernel
+        assert "GMMA" in opcodes and "I2F" not in opcodes and "STS" not in opcodes, kernel
+        assert ("E4M3" in opcodes) == (kernel["KIND"] == "fp8"), kernel

@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from diffulex.engine.run.startup import check_kernels
-from diffulex.kernels import AttentionShape, Format
+from diffulex.kernels import AttentionShape, Format, Linear, Matrix
 from diffulex.kernels.selfcheck import Comparison, Heads, KernelError, Mixture
 from diffulex.kernels.torch import TorchOps
 from support import engine_of, load
+from support.models import matrix_of
 
 
 def shape(heads, kv_heads, head_dim, window=None, scale=None):
@@ -37,26 +38,82 @@ def test_experts(compare, case):
     compare.experts(*case)
 
 
-@pytest.mark.parametrize(
-    "format",
-    [
-        Format("bfloat16"),
-        Format("int8"),
-        Format("int8", 8, zero_points=True),
-        Format("fp8"),
-        Format("fp8", 64, scale_dtype=torch.bfloat16),
-        Format("int4", 32, scale_dtype=torch.float16),
-        Format("int4", 24, zero_points=True),
-        Format("fp4", 16),
-    ],
-    ids=lambda format: f"{format.kind}-{format.group}",
-)
-def test_products_in_each_format(triton_ops, device, format):
-    compare = Comparison(triton_ops, device, torch.bfloat16 if format.zero_points else torch.float32)
-    inputs = 3 * (format.group or 24)
+FORMATS = [
+    Format("bfloat16"),
+    Format("int8"),
+    Format("int8", 7, zero_points=True),
+    Format("int8", eight_bit_inputs=True),
+    Format("int8", 24, eight_bit_inputs=True),
+    Format("fp8"),
+    Format("fp8", 64, scale_dtype=torch.bfloat16),
+    Format("fp8", eight_bit_inputs=True),
+    Format("fp8", 64, eight_bit_inputs=True),
+    Format("int4", 32, scale_dtype=torch.bfloat16),
+    Format("int4", 24, zero_points=True, scale_dtype=torch.float16),
+    Format("int4", 64, zero_points=True),
+    Format("fp4", 16),
+]
+
+
+def name_of(format):
+    return f"{format.kind}-{format.group}" + "-rounded" * format.eight_bit_inputs
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("format", FORMATS, ids=name_of)
+def test_products_in_each_format(triton_ops, device, format, dtype):
+    compare, inputs = Comparison(triton_ops, device, dtype), 3 * (format.group or 24)
     compare.linear(0, inputs, 8, format=format)
     compare.linear(70 if format.group is None else 5, inputs, 40, format=format)
-    compare.experts(3, inputs, format.group or 20, 2, 1, "silu", (format, format))
+    compare.experts(2, inputs, format.group or 21, 2, 1, "silu", (format, format))
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("format", [Format("int8"), Format("fp8"), Format("int4"), Format("fp4", 16)], ids=name_of)
+def test_every_code_is_decoded_exactly(triton_ops, device, format, dtype, capability):
+    codes = torch.arange(256, dtype=torch.uint8).view(2, -1)
+    layer = Linear(Matrix(2, 128 * format.per_byte, format))
+    planes = format.encode(torch.ones(2, layer.weight.inputs))
+    planes["values"] = codes.masked_fill((codes & 127 == 127) & (format.kind == "fp8"), 0).view(planes["values"].dtype)
+    if format.kind != "fp4":
+        planes["scales"].fill_(0.25)
+    layer.weight.store(0, planes)
+    expected = layer.weight.read(dtype=dtype)
+    triton_ops.card = triton_ops.card._replace(capability=min(capability, triton_ops.card.capability))
+    triton_ops.pack(layer.to(device))
+    assert torch.equal(layer(torch.eye(layer.weight.inputs, dtype=dtype, device=device)).cpu().T, expected)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, for the NaN in the interpreter
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("kind", ["int8", "fp8"])
+def test_activations_are_rounded_only_where_the_format_asks(ops, device, kind, capability):
+    x = torch.randn(4, 64, generator=torch.Generator().manual_seed(0)) * torch.logspace(-5, 0, 64)
+    x[1], x[2, 7] = 0, torch.nan
+    step = x.abs().amax(1, keepdim=True).clamp(min=1e-30) / {"int8": 127, "fp8": 448}[kind]
+    rounded = step * ((x / step).round() if kind == "int8" else (x / step).to(torch.float8_e4m3fn).float())
+    if ops.name == "triton":
+        ops.card = ops.card._replace(capability=min(capability, ops.card.capability))
+    for asks, expected in ((False, x), (True, rounded)):
+        ops.pack(layer := Linear(matrix_of(torch.eye(64), Format(kind, eight_bit_inputs=asks))).to(device))
+        got = layer(x.to(device)).cpu()
+        torch.testing.assert_close(got[[0, 1, 3]], expected[[0, 1, 3]], atol=0, rtol=1e-6)
+        assert not got[2].isfinite().any()
+
+
+@pytest.mark.parametrize("splits", [2, 3, 7])
+def test_a_product_split_over_its_inputs_can_be_launched_again(triton_ops, device, splits):
+    from diffulex.kernels.gpu.tiles import ProductTile
+
+    torch.manual_seed(0)
+    layer = Linear(matrix_of(torch.randn(40, 150), Format("int8")), torch.randn(40)).to(device)
+    inputs = torch.randn(2, 20, 150, device=device)
+    expected = [layer(x) for x in inputs]
+    triton_ops.pack(layer)
+    for x, twin in zip(inputs, expected, strict=True):
+        got = layer.weight.layout.product(layer.weight, x, layer.bias, None, ProductTile(16, 32, 32, splits))
+        torch.testing.assert_close(got, twin, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("branching", [False, True])

@@ -38,9 +38,10 @@ class Panels(Tiled):
 
     @staticmethod
     def suits(matrix: Matrix) -> bool:
-        """Whether every word lies within one group."""
+        """Whether products.c has the format. Every word must lie within one group."""
         format = matrix.format
-        return format.kind != "float16" and (format.group or 0) % (4 * format.per_byte) == 0
+        is_known = format.kind != "float16" and not format.eight_bit_inputs
+        return is_known and (format.group or 0) % (4 * format.per_byte) == 0
 
     def adopt(self, matrix: Matrix) -> Planes:
         planes = super().adopt(matrix)

@@ -27,7 +27,7 @@ class TritonOps(Ops):
 
     def pack(self, model: nn.Module) -> None:
         for matrix in multiplied(model):
-            matrix.lay_out(CodedLayout())
+            matrix.lay_out(CodedLayout(self.card, matrix.planes["values"].device))
 
     def norm(self, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
         return pointwise.add_norm(x, None, weight, eps)[0]
@@ -39,7 +39,7 @@ class TritonOps(Ops):
         return pointwise.act_mul(gate_up, activation)
 
     def experts(self, x: Tensor, experts: Experts, chosen: Tensor, weights: Tensor) -> Tensor:
-        return grouped_mlp(x, experts, chosen, weights)
+        return grouped_mlp(x, experts, chosen, weights, self.card)
 
     def attention(self, batch: Batch, pool: Pool) -> Attention:
         return TritonAttention(batch, pool, self.card)

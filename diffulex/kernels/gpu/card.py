@@ -17,3 +17,8 @@ class Card(NamedTuple):
             return cls()
         properties = torch.cuda.get_device_properties(device)
         return cls(10 * properties.major + properties.minor, properties.multi_processor_count)
+
+    @property
+    def has_fp8(self) -> bool:
+        """It converts e4m3, and multiplies it."""
+        return self.capability >= 89

@@ -9,12 +9,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from diffulex.kernels.gpu import tiles
+from diffulex.kernels.gpu.card import Card
 from diffulex.kernels.gpu.pointwise import gated
-from diffulex.kernels.gpu.products import arguments_of, weight_tile
+from diffulex.kernels.gpu.products import accumulate, arguments_of, rows_for
 from diffulex.kernels.linear import Experts
 from diffulex.kernels.matrix import Matrix
-
-_SCAN = 1024
 
 
 @triton.jit(do_not_specialize=["picks"])
@@ -40,6 +40,7 @@ def _sort(
 @triton.jit
 def _grouped_product(
     x_ptr: tl.tensor,
+    steps_ptr: tl.tensor,
     out_ptr: tl.tensor,
     order_ptr: tl.tensor,
     bounds_ptr: tl.tensor,
@@ -49,6 +50,7 @@ def _grouped_product(
     divisors_ptr: tl.tensor,
     KIND: tl.constexpr,
     GROUP: tl.constexpr,
+    HAS_FP8: tl.constexpr,
     EXPERTS: tl.constexpr,
     PICKS_PER_ROW: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -57,46 +59,44 @@ def _grouped_product(
     GELU: tl.constexpr,
     EXPERT_LANES: tl.constexpr,
     ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    HEIGHT: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
     """out[p] = weight[expert of p] @ x[p // PICKS_PER_ROW]. A gated weight has 2 * OUTPUTS rows."""
+    dtype = out_ptr.dtype.element_ty
+    COLUMNS: tl.constexpr = HEIGHT // 2 if GATED else HEIGHT
     # Columns vary fastest, so that programs which run together read the same rows and the same expert.
     column_tiles: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
-    tile = tl.program_id(0) // column_tiles
-    columns = tl.program_id(0) % column_tiles * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    tile, first_column = tl.program_id(0) // column_tiles, tl.program_id(0) % column_tiles * COLUMNS
     lanes = tl.arange(0, EXPERT_LANES)
     starts = tl.load(bounds_ptr + 2 * lanes, lanes < EXPERTS, 0)
-    tiles = tl.cdiv(tl.load(bounds_ptr + 2 * lanes + 1, lanes < EXPERTS, 0) - starts, ROWS)
-    earlier = tl.cumsum(tiles, 0) <= tile
+    counts = tl.cdiv(tl.load(bounds_ptr + 2 * lanes + 1, lanes < EXPERTS, 0) - starts, ROWS)
+    earlier = tl.cumsum(counts, 0) <= tile
     expert = tl.sum(earlier.to(tl.int32), 0)
     if expert >= EXPERTS:
         return
-    ranks = tl.load(bounds_ptr + 2 * expert) + (tile - tl.sum(tl.where(earlier, tiles, 0), 0)) * ROWS
+    ranks = tl.load(bounds_ptr + 2 * expert) + (tile - tl.sum(tl.where(earlier, counts, 0), 0)) * ROWS
     ranks += tl.arange(0, ROWS)
-    live = ranks < tl.load(bounds_ptr + 2 * expert + 1)
-    picks = tl.load(order_ptr + ranks, live, 0).to(tl.int64)[:, None]
+    end = tl.load(bounds_ptr + 2 * expert + 1)
+    picks = tl.load(order_ptr + tl.minimum(ranks, end - 1)).to(tl.int64)[None, :]
+    rows = picks // PICKS_PER_ROW
 
-    x_ptr += picks // PICKS_PER_ROW * INPUTS
-    at, held = expert.to(tl.int64) * (2 * OUTPUTS if GATED else OUTPUTS) + columns, columns < OUTPUTS
-    product = tl.zeros([ROWS, COLUMNS], tl.float32)
-    up = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for first in range(0, INPUTS, DEPTH):
-        depth = first + tl.arange(0, DEPTH)
-        x = tl.load(x_ptr + depth[None, :], live[:, None] & (depth < INPUTS)[None, :], 0.0)
-        weights = weight_tile(
-            values_ptr, scales_ptr, zeros_ptr, divisors_ptr, at, held, first, INPUTS, KIND, GROUP, DEPTH
-        )
-        product = tl.dot(x, weights.to(x.dtype), product, input_precision="ieee")
-        if GATED:
-            weights = weight_tile(
-                values_ptr, scales_ptr, zeros_ptr, divisors_ptr, at + OUTPUTS, held, first, INPUTS, KIND, GROUP, DEPTH
-            )
-            up = tl.dot(x, weights.to(x.dtype), up, input_precision="ieee")
-    out = product.to(out_ptr.dtype.element_ty)
+    # The upper half of a gated tile is the gate's, so one product serves both.
+    within = tl.arange(0, HEIGHT)[:, None]
+    outputs = tl.minimum(first_column + within % COLUMNS, OUTPUTS - 1) + within // COLUMNS * OUTPUTS
+    outputs += expert.to(tl.int64) * (2 * OUTPUTS if GATED else OUTPUTS)
+    total = accumulate(
+        x_ptr + rows * INPUTS, outputs, 0, tl.cdiv(INPUTS, DEPTH),
+        values_ptr, scales_ptr, zeros_ptr, divisors_ptr, INPUTS, KIND, GROUP, HAS_FP8, DEPTH,
+    )  # fmt: skip
+    if steps_ptr is not None:
+        total *= tl.load(steps_ptr + rows)
+    out = total.to(dtype)
     if GATED:
-        out = gated(out, up.to(out.dtype), GELU)
-    tl.store(out_ptr + picks * OUTPUTS + columns, out, live[:, None] & (columns < OUTPUTS))
+        gate, up = tl.split(tl.permute(tl.reshape(out, 2, COLUMNS, ROWS), 1, 2, 0))
+        out = gated(gate, up, GELU)
+    columns = first_column + tl.arange(0, COLUMNS)[:, None]
+    tl.store(out_ptr + picks * OUTPUTS + columns, out, (ranks < end)[None, :] & (columns < OUTPUTS))
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -121,46 +121,39 @@ def _weighted_sum(
     tl.store(out_ptr + rows * WIDTH + columns, total.to(out_ptr.dtype.element_ty), live)
 
 
-def grouped_mlp(x: Tensor, experts: Experts, chosen: Tensor, weights: Tensor) -> Tensor:
+def grouped_mlp(
+    x: Tensor, experts: Experts, chosen: Tensor, weights: Tensor, card: Card, tile: tiles.ProductTile | None = None
+) -> Tensor:
     (count, hidden), per_row, picks = x.shape, chosen.shape[1], chosen.numel()
     out = x.new_empty(count, hidden)
     if not count:
         return out
     order = x.new_empty(picks, dtype=torch.int32)
     bounds = x.new_empty(experts.count, 2, dtype=torch.int32)
-    _sort[(experts.count,)](chosen.contiguous(), order, bounds, picks, _SCAN, enable_fp_fusion=True)
-
-    rows = 16 if picks <= 16 * experts.count else 64
-    tiles = min(picks, picks // rows + experts.count)
-    columns = 64
+    _sort[(experts.count,)](chosen.contiguous(), order, bounds, picks, tiles.ELEMENTS, enable_fp_fusion=True)
 
     def product(inputs: Tensor, weight: Matrix, outputs: int, picks_per_row: int) -> Tensor:
-        result = x.new_empty(picks, outputs)
-        _grouped_product[(tiles * triton.cdiv(outputs, columns),)](
-            inputs,
+        own = tile or tiles.for_experts(card, weight, picks, x.dtype)
+        result, row_tiles = x.new_empty(picks, outputs), min(picks, picks // own.rows + experts.count)
+        _grouped_product[(row_tiles * triton.cdiv(weight.outputs, own.outputs),)](
+            *rows_for(weight, inputs, card, own),
             result,
             order,
             bounds,
-            **arguments_of(weight),
             EXPERTS=experts.count,
             PICKS_PER_ROW=picks_per_row,
             OUTPUTS=outputs,
             GATED=weight.outputs == 2 * outputs,
             GELU=experts.activation == "gelu_tanh",
             EXPERT_LANES=triton.next_power_of_2(experts.count),
-            ROWS=rows,
-            COLUMNS=columns,
-            DEPTH=128 // x.dtype.itemsize,
-            num_stages=4,
-            enable_fp_fusion=True,
+            **arguments_of(weight, card, own),
         )
         return result
 
-    inner = product(x.contiguous(), experts.gate_up, experts.width, per_row)
-    outputs = product(inner, experts.down, hidden, 1)
-    width = min(triton.next_power_of_2(hidden), _SCAN)
-    grid = (triton.cdiv(count, _SCAN // width), triton.cdiv(hidden, width))
-    _weighted_sum[grid](
-        outputs, weights.contiguous(), out, count, per_row, hidden, _SCAN // width, width, enable_fp_fusion=True
+    outputs = product(product(x, experts.gate_up, experts.width, per_row), experts.down, hidden, 1)
+    columns = min(triton.next_power_of_2(hidden), tiles.ELEMENTS)
+    rows = tiles.ELEMENTS // columns
+    _weighted_sum[(triton.cdiv(count, rows), triton.cdiv(hidden, columns))](
+        outputs, weights.contiguous(), out, count, per_row, hidden, rows, columns, enable_fp_fusion=True
     )
     return out

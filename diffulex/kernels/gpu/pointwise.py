@@ -5,10 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from diffulex.kernels.gpu.tiles import ELEMENTS
 from diffulex.kernels.linear import Activation
-
-_TILE = 1024
-"""Elements per program, where a row is narrower than this."""
 
 
 @triton.jit
@@ -57,7 +55,7 @@ def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor | None, eps: flo
     residual = None if residual is None else residual.contiguous()
     out, total = torch.empty_like(x), x if residual is None else torch.empty_like(x)
     count, columns = x.numel() // width, triton.next_power_of_2(width)
-    rows = max(1, _TILE // columns)
+    rows = max(1, ELEMENTS // columns)
     if count:
         _add_norm[(triton.cdiv(count, rows),)](
             x,
@@ -97,8 +95,8 @@ def _act_mul(
 def act_mul(gate_up: Tensor, activation: Activation) -> Tensor:
     count, width = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty(count, width)
-    columns = min(triton.next_power_of_2(width), _TILE)
-    rows = _TILE // columns
+    columns = min(triton.next_power_of_2(width), ELEMENTS)
+    rows = ELEMENTS // columns
     if count:
         grid = (triton.cdiv(count, rows), triton.cdiv(width, columns))
         _act_mul[grid](

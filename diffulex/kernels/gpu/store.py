@@ -5,10 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from diffulex.kernels.gpu.pointwise import inverse_rms
+from diffulex.kernels.gpu.tiles import ELEMENTS
 from diffulex.kernels.ops import HeadNorms, Rotation
 from diffulex.kernels.pool import AttentionShape
-
-_TILE = 1024
 
 
 @triton.jit(do_not_specialize=["count", "pool_slots"])
@@ -95,7 +94,7 @@ def rotate_and_store(
     count = qkv.shape[0]
     queries = qkv.new_empty(count, shape.heads, shape.head_dim)
     columns = triton.next_power_of_2(shape.head_dim)
-    rows = max(1, _TILE // columns)
+    rows = max(1, ELEMENTS // columns)
     _rotate_and_store[(triton.cdiv(count, rows), shape.heads + 2 * shape.kv_heads)](
         qkv.contiguous(),
         rotation.cos,

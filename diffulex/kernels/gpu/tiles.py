@@ -1,0 +1,51 @@
+"""How each kernel cuts up its work. A launch takes its tile as an argument, and by default the one chosen here.
+
+None of the defaults has been timed. Each spills no register and fits the shared memory, as
+tests/kernels/test_compile.py holds. All sizes are powers of two.
+"""
+
+from typing import NamedTuple
+
+import torch
+from triton import cdiv
+
+from diffulex.kernels.gpu.card import Card
+from diffulex.kernels.matrix import Matrix
+
+ELEMENTS = 1024
+"""What a program of a kernel without products takes at a time."""
+
+
+class ProductTile(NamedTuple):
+    """A program multiplies `outputs` rows of a matrix by `rows` rows of activations, `depth` inputs at a time."""
+
+    rows: int
+    outputs: int = 64
+    depth: int = 128
+    splits: int = 1
+    """The programs that share a tile's inputs. Experts have tiles enough, and take none."""
+    warps: int = 4
+    stages: int = 4
+
+
+def for_product(card: Card, matrix: Matrix, rows: int, dtype: torch.dtype) -> ProductTile:
+    tile = _for_rows(card, matrix, 32 if rows <= 64 else 128, dtype)
+    # Few rows are bound by reading the weights, which takes all multiprocessors and several programs on each.
+    tiles = cdiv(rows, tile.rows) * cdiv(matrix.outputs, tile.outputs)
+    return tile._replace(splits=max(1, min(2 * card.multiprocessors // tiles, matrix.inputs // tile.depth // 4, 8)))
+
+
+def for_experts(card: Card, matrix: Matrix, picks: int, dtype: torch.dtype) -> ProductTile:
+    return _for_rows(card, matrix, 16 if picks <= 16 * (matrix.experts or 1) else 64, dtype)
+
+
+def _for_rows(card: Card, matrix: Matrix, rows: int, dtype: torch.dtype) -> ProductTile:
+    if dtype == torch.float32 or card.capability < 80:  # no tensor cores
+        return ProductTile(min(rows, 32), 32, 32)
+    format = matrix.format
+    depth = 128 if not format.is_float and matrix.inputs % 128 == 0 else 64
+    if rows > 32:
+        return ProductTile(rows, 128, depth if card.capability in (90, 100) else 64, warps=8, stages=3)
+    if format.eight_bit_inputs and (format.group or matrix.inputs) % 256 == 0 and card.has_fp8:
+        return ProductTile(rows, 64, 256, stages=3)
+    return ProductTile(rows, 128 if format.kind == "int4" else 64, depth)
