@@ -40,7 +40,9 @@ class Batch:
     starts: Tensor
     """[R + 1] Request r owns the rows from starts[r] to starts[r + 1]."""
     page_table: Tensor
-    """[R, W] Each request's pages in order, padded with the scratch page."""
+    """[R, W] Each request's pages in order, padded with the scratch page. An entry below 0 is ~ a row of `mixed`."""
+    mixed: Tensor | None = None
+    """[P, page_size] The slots of each page that a branch shares only in part with its parent."""
     wanted: Tensor = field(metadata={"filler": 0})
     """[N] The rows whose hidden states are wanted, in any order. N may be 0."""
     page_size: int
@@ -107,6 +109,15 @@ class Batch:
         """On the host: the request of each of these rows."""
         return self.starts.numpy(force=True).searchsorted(rows, side="right") - 1
 
+    def slots_at(self, owners: Indices, positions: Indices) -> Indices:
+        """On the host: where these requests hold these positions."""
+        columns, offsets = np.divmod(positions, self.page_size)
+        pages = self.page_table.numpy(force=True)[owners, columns]
+        slots: Indices = pages * self.page_size + offsets
+        if self.mixed is not None:
+            slots[pages < 0] = self.mixed.numpy(force=True)[~pages[pages < 0], slots[pages < 0] % self.page_size]
+        return slots
+
     def to(self, device: torch.device) -> "Batch":
         """This batch on a device, in one copy that doesn't hold the host up."""
         if device == self.ids.device:
@@ -130,7 +141,7 @@ class Batch:
         return dataclasses.replace(self, **views)
 
     def _indices(self) -> dict[str, Tensor]:
-        names = (*(each.name for each in _row_fields()), "starts", "page_table")
+        names = (*(each.name for each in _row_fields()), "starts", "page_table", "mixed")
         return {name: vars(self)[name] for name in names if vars(self)[name] is not None}
 
 

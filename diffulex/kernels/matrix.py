@@ -125,8 +125,6 @@ class Matrix(nn.Module):
         self.format = format
         self.experts = experts
         self.layout = Layout()
-        self.is_table = False
-        """An embedding looks its rows up, so its layout must be quick at that too."""
         rows = (outputs,) if experts is None else (experts, outputs)
         for name, (length, dtype) in format.planes(inputs).items():
             self.register_parameter(name, frozen(torch.empty(*rows, length, dtype=dtype, device=device)))

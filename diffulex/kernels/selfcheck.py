@@ -70,6 +70,18 @@ def random_batch(spans: Sequence[Span], page_size: int, generator: torch.Generat
     return batch, sum(needs)
 
 
+def _branched(batch: Batch, generator: torch.Generator) -> Batch:
+    """With blind keys, and with the slots of the pages that it writes to shuffled among those pages."""
+    size, owners = batch.page_size, batch.owners(np.arange(len(batch.ids)))
+    pages = (batch.slots // size).unique()
+    slots = (pages[:, None] * size + torch.arange(size)).flatten()
+    mixed = slots[torch.randperm(len(slots), generator=generator)].view(-1, size)
+    is_mixed = torch.isin(batch.page_table, pages)
+    table = torch.where(is_mixed, ~torch.searchsorted(pages, batch.page_table), batch.page_table)
+    batch = dataclasses.replace(batch, page_table=table, mixed=mixed, blind=batch.anchors - 1)
+    return dataclasses.replace(batch, slots=torch.from_numpy(batch.slots_at(owners, batch.positions.numpy())))
+
+
 class Comparison:
     """Each method runs one op on both sides, and raises KernelError if they differ."""
 
@@ -157,6 +169,8 @@ class Comparison:
         kv_dtype: KVDType = "auto",
     ) -> None:
         batch, pages = random_batch(spans, page_size, self._generator)
+        if branching:
+            batch = _branched(batch, self._generator)
         devices = (self._device, batch.ids.device)
         pool, twin_pool = (Pool([shape], pages, page_size, self._dtype, device, kv_dtype) for device in devices)
         (twin_pool.scales or twin_pool.layers)[0].fill_(torch.nan)
@@ -165,15 +179,10 @@ class Comparison:
             for ours, theirs in zip(pool.layers + pool.scales, twin_pool.layers + twin_pool.scales, strict=True):
                 ours.copy_(theirs)
 
-        for table, (start, _) in zip(batch.page_table, spans, strict=True):
-            earlier = torch.arange(start)
-            context = self._random(2, shape.kv_heads, start, shape.head_dim)
-            twin_pool.write(0, table[earlier // page_size] * page_size + earlier % page_size, context)
+        for owner, (start, _) in enumerate(spans):
+            earlier = batch.slots_at(np.array(owner), np.arange(start))
+            twin_pool.write(0, torch.from_numpy(earlier), self._random(2, shape.kv_heads, start, shape.head_dim))
         level()
-        if branching:
-            slots = (batch.page_table[..., None] * page_size + torch.arange(page_size)).flatten(1)
-            hidden = batch.anchors - 1
-            batch = dataclasses.replace(batch, page_table=slots, page_size=1, blind=hidden)
         moved = batch.to(self._device)
         attention, twin = self._ops.attention(moved, pool), self._twin.attention(batch, twin_pool)
 
@@ -265,5 +274,5 @@ class Comparison:
                 self.attention, shape, pairs=pairs, keys_as_values=keys_as_values, kv_dtype=kv_dtype
             )
             compare([(0, 37), (20, 21)], page_size)
-            compare([(0, 37), (20, 21)], page_size, branching=True)
+            compare([(0, 37), (150, 151)], page_size, branching=True)
             compare([(300, 304)], page_size, normed=False)  # Long enough to split the keys.

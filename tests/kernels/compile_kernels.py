@@ -108,7 +108,8 @@ def attend(ops, dtype, span, heads, window=None, page_size=32, kv_dtype="auto", 
     """Head counts are run-time values to the attention kernel, so one binary serves all models of a head size."""
     shape = AttentionShape(scale=1.0, window=window, heads=heads[0], kv_heads=heads[1], head_dim=heads[2])
     batch, pages = random_batch([span], page_size, torch.Generator())
-    batch.blind = batch.anchors if captured else None
+    if captured:
+        batch.blind, batch.mixed = batch.anchors, torch.zeros(1, page_size, dtype=torch.int64)
     attention = ops.attention(batch, Pool([shape], pages, page_size, dtype, torch.device("cpu"), kv_dtype))
     queries, values = torch.zeros(len(batch.ids), shape.heads, shape.head_dim, dtype=dtype), shape.head_dim < 512
     if write:
@@ -145,7 +146,6 @@ def main():
     split, whole = (1024, 1056), (0, 32)
     attend(ops, half, split, SDAR)
     attend(ops, half, whole, SDAR, captured=False)
-    attend(ops, half, split, SDAR, page_size=1)
     attend(ops, half, split, GEMMA_SLIDING, window=1024)
     attend(ops, half, whole, GEMMA_FULL)
     route(ops, half, 1024, "gelu_tanh", GEMMA_EXPERTS)
@@ -156,7 +156,7 @@ def main():
             route(ops, half, 32, "silu", (16384, 512, 64), format)
     CASE[0] = None
     if "--all" in sys.argv:
-        attend(ops, half, whole, SDAR)
+        attend(ops, half, whole, SDAR, page_size=256)
         attend(ops, half, split, DREAM, kv_dtype="int8")
         route(ops, half, 32, "silu", LLADA2_EXPERTS)
         multiply(ops, half, 1024, Format("int8"))

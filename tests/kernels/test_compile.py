@@ -51,6 +51,9 @@ def test_every_kernel_compiles_within_its_budgets(target):
 
 
 def check_instructions(kernels):
+    for kernel in kernels:
+        if kernel["name"] == "_attend" and kernel["KEYS"] == 64:
+            assert len(kernel["loops"]) == 2 and kernel["loops"][0] <= 380, kernel  # the one without masks
     products = [kernel for kernel in kernels if kernel.get("case")]
     assert len(products) == 2 * len(INSTRUCTIONS)  # a dense product, and the experts'
     for kernel in products:

@@ -1,11 +1,14 @@
 """Each Triton kernel against its PyTorch twin, within `selfcheck.TOLERANCE`."""
 
+import dataclasses
+
 import pytest
 import torch
+from torch.nn import functional as F
 
 from diffulex.engine.run.startup import check_kernels
-from diffulex.kernels import AttentionShape, Format, Linear, Matrix
-from diffulex.kernels.selfcheck import Comparison, Heads, KernelError, Mixture
+from diffulex.kernels import AttentionShape, Format, Linear, Matrix, Pool
+from diffulex.kernels.selfcheck import Comparison, Heads, KernelError, Mixture, random_batch
 from diffulex.kernels.torch import TorchOps
 from support import engine_of, load
 from support.models import matrix_of
@@ -119,6 +122,31 @@ def test_a_product_split_over_its_inputs_can_be_launched_again(triton_ops, devic
 @pytest.mark.parametrize("branching", [False, True])
 def test_attention_over_an_int8_pool(compare, branching):
     compare.attention(shape(4, 2, 24, window=20), [(0, 9), (30, 34)], 4, branching=branching, kv_dtype="int8")
+
+
+@pytest.mark.parametrize("page_size", [7, 16, 64], ids=["ragged pages", "two pages a tile", "two tiles a page"])
+@pytest.mark.parametrize("window", [None, 100])
+def test_attention_over_tiles_that_need_no_mask_and_tiles_that_do(triton_ops, device, page_size, window):
+    triton_ops.card = triton_ops.card._replace(multiprocessors=2 if window else 1)
+    compare = Comparison(triton_ops, device, torch.float32)
+    compare.attention(shape(2, 1, 16, window), [(158, 165)], page_size, branching=page_size < 64)
+
+
+def test_attention_finds_a_mixed_page_among_keys_that_all_rows_see(ops, device):
+    torch.manual_seed(0)
+    layer, queries = shape(1, 1, 16), torch.randn(1, 1, 16)
+    pool, vectors = Pool([layer], 12, 16, torch.float32, device), torch.randn(2, 1, 160, 16)
+    mixed = torch.cat([torch.arange(80, 90), torch.arange(170, 176)])
+    slots = torch.cat([torch.arange(80), mixed, torch.arange(96, 160)])
+    pool.layers[0].fill_(torch.nan)
+    pool.write(0, slots.to(device), vectors.to(device))
+    batch = dataclasses.replace(
+        random_batch([(159, 160)], 16, torch.Generator())[0],
+        page_table=torch.tensor([[0, 1, 2, 3, 4, ~1, 6, 7, 8, 9]]),
+        mixed=torch.stack([mixed * 0, mixed]),
+    )
+    got = ops.attention(batch.to(device), pool).read(0, queries.to(device))
+    torch.testing.assert_close(got.cpu(), F.scaled_dot_product_attention(queries, *vectors)[0])
 
 
 @pytest.mark.parametrize("multiprocessors", [1, 3, 9])

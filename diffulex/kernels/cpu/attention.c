@@ -91,7 +91,7 @@ typedef struct { int owner, first, lanes; } Tile;
 void attend(long threads, void *out, const void *queries, long type, long wanted_only, const Batch *batch,
             const Cache *cache) {
     const long heads = cache->heads, kv_heads = cache->kv_heads, group = heads / kv_heads, dim = cache->dim;
-    const long capacity = cache->capacity, page_size = batch->page_size, *hidden = batch->hidden;
+    const long capacity = cache->capacity, page_size = batch->page_size, *hidden = batch->hidden, *listed = batch->mixed;
     const long rows = wanted_only ? batch->wanted : batch->count;
     const float *scales = cache->scales, scale = cache->scale;
     const void *layer = cache->layer;
@@ -134,7 +134,8 @@ void attend(long threads, void *out, const void *queries, long type, long wanted
                 n = MIN(high - start, KEYS - start % KEYS);
                 for (long k = 0, page = start / page_size, offset = start % page_size; k < n; k++, offset++) {
                     if (offset == page_size) page++, offset = 0;
-                    places[k] = (pages[page] * page_size + offset) * dim;
+                    const long entry = pages[page];
+                    places[k] = (entry < 0 ? listed[~entry * page_size + offset] : entry * page_size + offset) * dim;
                 }
                 if (!in_place) {
                     gather(gathered[0], layer, scales, type, first_key, places, n, dim);

@@ -17,9 +17,9 @@ class CAttention(Attention):
         self._batch = batch
         self._pool = pool
         self._library = library
-        indices = batch.slots, batch.see, batch.anchors, batch.blind, batch.starts, batch.page_table, batch.wanted
+        indices = batch.slots, batch.see, batch.anchors, batch.blind, batch.starts
         sizes = batch.see.shape[0], batch.wanted.shape[0], batch.page_table.shape[1], batch.page_size
-        self._record = pointers(*indices) + longs(*sizes)
+        self._record = pointers(*indices, batch.page_table, batch.mixed, batch.wanted) + longs(*sizes)
 
     def write(self, layer: int, qkv: Tensor, rotation: Rotation, norms: HeadNorms | None = None) -> Tensor:
         shape, (rows, given) = self._pool.shapes[layer], qkv.shape

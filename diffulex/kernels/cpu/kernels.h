@@ -14,7 +14,7 @@ typedef struct {
 
 /* As in ../batch.py. It has `count` rows, and `rows` names `wanted` of them. */
 typedef struct {
-    const long *slots, *see, *anchors, *hidden, *starts, *page_table, *rows;
+    const long *slots, *see, *anchors, *hidden, *starts, *page_table, *mixed, *rows;
     long count, wanted, table_width, page_size;
 } Batch;
 

@@ -6,6 +6,8 @@ are split among several programs, and a second kernel merges their partial softm
 
 A CUDA graph fixes the grid before it knows how its rows fall into requests. So the grid is sized for the rows alone,
 and the programs count the tiles on the device and share them out.
+
+Most tiles of keys are seen whole by every row, and lie in whole pages. Those take a loop of their own, without masks.
 """
 
 import math
@@ -17,21 +19,42 @@ import triton.language as tl
 from torch import Tensor
 
 from diffulex.kernels.batch import Batch
+from diffulex.kernels.gpu import tiles
 from diffulex.kernels.gpu.card import Card
 from diffulex.kernels.gpu.store import rotate_and_store
 from diffulex.kernels.ops import Attention, HeadNorms, Rotation
 from diffulex.kernels.pool import AttentionShape, Pool
 
-_MAX_SPLITS = 16
-_KEYS_PER_SPLIT = 64
-"""With fewer, a split writes more than it reads."""
+
+@triton.jit
+def _slots(
+    pages_ptr: tl.tensor,
+    mixed_ptr: tl.tensor,
+    first: tl.tensor,
+    stored: tl.tensor,
+    PAGE: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tl.tensor:
+    """Of the keys from `first` on, which is a multiple of KEYS. Without `stored` all are, and in whole pages."""
+    within = tl.arange(0, KEYS)
+    if stored is None and PAGE % KEYS == 0:
+        slots = tl.load(pages_ptr + first // PAGE).to(tl.int32) * PAGE + first % PAGE + within
+    elif stored is None and KEYS == 2 * PAGE:
+        one, other = tl.load(pages_ptr + first // PAGE), tl.load(pages_ptr + first // PAGE + 1)
+        slots = tl.where(within < PAGE, one.to(tl.int32), other.to(tl.int32) - 1) * PAGE + within
+    else:
+        keys = first + within
+        pages = tl.load(pages_ptr + keys // PAGE, stored, None if stored is None else 0).to(tl.int32)
+        slots = pages * PAGE + keys % PAGE
+        if stored is not None and mixed_ptr is not None:
+            listed = tl.load(mixed_ptr + ~pages * PAGE + keys % PAGE, pages < 0, 0).to(tl.int32)
+            slots = tl.where(pages < 0, listed, slots)
+    return slots
 
 
 @triton.jit
 def _gather(
-    base_ptr: tl.tensor,
-    steps_ptr: tl.tensor,
-    first_slot: tl.tensor,
+    head: tl.tuple,
     slots: tl.tensor,
     stored: tl.tensor,
     dtype: tl.constexpr,
@@ -39,11 +62,43 @@ def _gather(
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
     """One head's keys or values. A slot that isn't `stored` may hold NaN, which a zero weight would not cancel."""
-    dims, places = tl.arange(0, COLUMNS)[None, :], first_slot + slots
-    x = tl.load((base_ptr + places * DIM)[:, None] + dims, stored[:, None] & (dims < DIM), 0)
-    if steps_ptr is not None:
-        x = (x.to(tl.float32) * tl.load(steps_ptr + places, stored, 0.0)[:, None]).to(dtype)
+    dims, places = tl.arange(0, COLUMNS)[None, :], slots.to(tl.int64)
+    stored = tl.full(slots.shape, True, tl.int1) if stored is None else stored
+    x = tl.load((head[0] + places * DIM)[:, None] + dims, stored[:, None] & (dims < DIM), 0)
+    if x.dtype == tl.int8:
+        x = (x.to(tl.float32) * tl.load(head[1] + places, stored, 0.0)[:, None]).to(dtype)
     return x
+
+
+@triton.jit
+def _head(pool_ptr: tl.tensor, scales_ptr: tl.tensor, slot: tl.tensor, DIM: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Where a head's vectors start, and their scales if they have any."""
+    return (pool_ptr + slot * DIM,) if scales_ptr is None else (pool_ptr + slot * DIM, scales_ptr + slot)
+
+
+@triton.jit
+def _fold_in(
+    softmax: tl.tuple,
+    q: tl.tensor,
+    keys: tl.tuple,
+    values: tl.tuple,
+    slots: tl.tensor,
+    stored: tl.tensor,
+    visible: tl.tensor,
+    scale: tl.tensor,
+    DIM: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """One more tile of keys in a running softmax: each row's highest score, its weight, and its weighted values."""
+    peak, total, weighted = softmax
+    scores = tl.dot(q, tl.trans(_gather(keys, slots, stored, q.dtype, DIM, q.shape[1])), input_precision="ieee")
+    if visible is not None:
+        scores = tl.where(visible, scores, float("-inf"))
+    top = tl.maximum(peak, tl.max(scores, 1) * scale)
+    shift = tl.where(top == float("-inf"), 0.0, top)
+    weights, decay = tl.exp2(scores * scale - shift[:, None]), tl.exp2(peak - shift)
+    v = _gather(values, slots, stored, q.dtype, DIM, q.shape[1])
+    weighted = tl.dot(weights.to(v.dtype), v, weighted * decay[:, None], input_precision="ieee")
+    return top, total * decay + tl.sum(weights, 1), weighted
 
 
 @triton.jit(do_not_specialize=["requests", "table_width", "pool_slots", "kv_heads", "group", "room"])
@@ -55,6 +110,7 @@ def _attend(
     tile_ends_ptr: tl.tensor,
     starts_ptr: tl.tensor,
     table_ptr: tl.tensor,
+    mixed_ptr: tl.tensor,
     see_ptr: tl.tensor,
     anchors_ptr: tl.tensor,
     blind_ptr: tl.tensor,
@@ -76,11 +132,11 @@ def _attend(
     COLUMNS: tl.constexpr,
 ) -> None:
     """With `stats_ptr`, the output has `room` for that many splits of each head."""
-    tiles = tl.load(tile_ends_ptr + requests - 1).to(tl.int32)
-    splits = _splits(tiles * kv_heads, tl.num_programs(0), room)
+    count = tl.load(tile_ends_ptr + requests - 1).to(tl.int32)
+    splits = _splits(count * kv_heads, tl.num_programs(0), room)
     # Tiles vary fastest, so that programs which run together read the same keys.
-    for item in range(tl.program_id(0), tiles * kv_heads * splits, tl.num_programs(0)):
-        tile, kv_head, split = item % tiles, item // tiles % kv_heads, item // (tiles * kv_heads)
+    for item in range(tl.program_id(0), count * kv_heads * splits, tl.num_programs(0)):
+        tile, kv_head, split = item % count, item // count % kv_heads, item // (count * kv_heads)
         request = tl.load(owners_ptr + tile)
         start, end = tl.load(starts_ptr + request).to(tl.int32), tl.load(starts_ptr + request + 1).to(tl.int32)
         first_tile = tl.load(tile_ends_ptr + request).to(tl.int32) - tl.cdiv((end - start) * group, ROWS)
@@ -91,51 +147,58 @@ def _attend(
         dims = tl.arange(0, COLUMNS)[None, :]
         q = tl.load((queries_ptr + heads.to(tl.int64) * DIM)[:, None] + dims, live[:, None] & (dims < DIM), 0.0)
 
+        # Some row sees each end of the keys from `low` to `high`, and all rows see all from `clear` to `unclear`.
         see = tl.load(see_ptr + tokens, live, 0).to(tl.int32)
         high = tl.max(see, 0)
-        low = high * 0
+        low, clear, limits = high * 0, high * 0, tl.where(live, see, high)
         if WINDOW is not None:
-            floor = tl.load(anchors_ptr + tokens, live, 0).to(tl.int32) - WINDOW + 1
-            low = tl.maximum(tl.min(tl.where(live, floor, high), 0), 0)
+            floor = tl.maximum(tl.load(anchors_ptr + tokens, live, 0).to(tl.int32) - WINDOW + 1, 0)
+            low, clear = tl.min(tl.where(live, floor, high), 0) // KEYS * KEYS, tl.cdiv(tl.max(floor, 0), KEYS) * KEYS
         if blind_ptr is not None:
             blind = tl.load(blind_ptr + tokens, live, -1).to(tl.int32)
+            limits = tl.where(blind < 0, limits, tl.minimum(limits, blind))
         share = tl.cdiv(tl.maximum(tl.cdiv(high - low, splits), LEAST_KEYS), KEYS) * KEYS
         low += split * share
         high = tl.minimum(high, low + share)
-
+        clear, unclear = tl.maximum(clear, low), tl.minimum(tl.min(limits, 0), high)
         pages_ptr = table_ptr + request * table_width
-        keys_from, values_from = kv_head.to(tl.int64) * pool_slots, (kv_heads + kv_head).to(tl.int64) * pool_slots
-        peak = tl.full([ROWS], float("-inf"), tl.float32)
-        total = tl.zeros([ROWS], tl.float32)
-        mixed = tl.zeros([ROWS, COLUMNS], tl.float32)
-        for block in range(low, high, KEYS):
-            keys = block + tl.arange(0, KEYS)
-            slots = tl.load(pages_ptr + keys // PAGE, keys < high, 0).to(tl.int32) * PAGE + keys % PAGE
-            k = _gather(pool_ptr, scales_ptr, keys_from, slots, keys < high, q.dtype, DIM, COLUMNS)
-            # `high` is the largest bound or a whole number of blocks, so this hides the keys that weren't loaded too.
+        if mixed_ptr is not None:
+            for page in range(clear // PAGE, tl.cdiv(unclear, PAGE), 128):
+                pages = page + tl.arange(0, 128)
+                is_mixed = tl.load(pages_ptr + pages, pages * PAGE < unclear, 0) < 0
+                unclear = tl.min(tl.where(is_mixed, pages * PAGE, unclear), 0)
+        easy = tl.maximum(unclear - clear, 0) // KEYS * KEYS
+
+        k = _head(pool_ptr, scales_ptr, kv_head.to(tl.int64) * pool_slots, DIM)
+        v = _head(pool_ptr, scales_ptr, (kv_heads + kv_head).to(tl.int64) * pool_slots, DIM)
+        zeros = tl.zeros([ROWS], tl.float32)
+        softmax = zeros - float("inf"), zeros, tl.zeros([ROWS, COLUMNS], tl.float32)
+        for first in range(clear, clear + easy, KEYS):
+            softmax = _fold_in(
+                softmax, q, k, v, _slots(pages_ptr, None, first, None, PAGE, KEYS), None, None, scale, DIM
+            )
+        for rest in range(low, high - easy, KEYS):
+            first = tl.where(rest < clear, rest, rest + easy)
+            keys = first + tl.arange(0, KEYS)
+            # `high` is the largest bound or a whole number of tiles, so this hides the keys that aren't loaded too.
             visible = keys[None, :] < see[:, None]
             if WINDOW is not None:
                 visible &= keys[None, :] >= floor[:, None]
             if blind_ptr is not None:
                 visible &= keys[None, :] != blind[:, None]
-            scores = tl.where(visible, tl.dot(q, tl.trans(k), input_precision="ieee") * scale, float("-inf"))
-            top = tl.maximum(peak, tl.max(scores, 1))
-            shift = tl.where(top == float("-inf"), 0.0, top)
-            weights, decay = tl.exp2(scores - shift[:, None]), tl.exp2(peak - shift)
-            total = total * decay + tl.sum(weights, 1)
-            v = _gather(pool_ptr, scales_ptr, values_from, slots, keys < high, q.dtype, DIM, COLUMNS)
-            mixed = tl.dot(weights.to(v.dtype), v, mixed * decay[:, None], input_precision="ieee")
-            peak = top
+            slots = _slots(pages_ptr, mixed_ptr, first, keys < high, PAGE, KEYS)
+            softmax = _fold_in(softmax, q, k, v, slots, keys < high, visible, scale, DIM)
+        peak, total, weighted = softmax
 
         if stats_ptr is None:
-            mixed = mixed / tl.where(total == 0, 1.0, total)[:, None]
+            weighted = weighted / tl.where(total == 0, 1.0, total)[:, None]
         else:
             heads = heads * room + split
             tl.store(stats_ptr + 2 * heads, peak, live)
             tl.store(stats_ptr + 2 * heads + 1, total, live)
             live &= peak != float("-inf")  # the merge reads no split that had nothing to see
         rows_ptr = (out_ptr + heads.to(tl.int64) * DIM)[:, None]
-        tl.store(rows_ptr + dims, mixed.to(out_ptr.dtype.element_ty), live[:, None] & (dims < DIM))
+        tl.store(rows_ptr + dims, weighted.to(out_ptr.dtype.element_ty), live[:, None] & (dims < DIM))
 
 
 @triton.jit
@@ -166,35 +229,15 @@ def _merge(
     weights = tl.exp2(peaks - tl.where(top == float("-inf"), 0.0, top))
     total = tl.sum(weights * tl.load(stats_ptr + 2 * parts + 1, live, 0.0), 0)
     written = (peaks != float("-inf"))[:, None] & (dims < DIM)[None, :]
-    mixed = tl.load(parts_ptr + parts[:, None] * DIM + dims[None, :], written, 0.0)
-    out = tl.sum(mixed * weights[:, None], 0) / tl.where(total == 0, 1.0, total)
+    weighted = tl.load(parts_ptr + parts[:, None] * DIM + dims[None, :], written, 0.0)
+    out = tl.sum(weighted * weights[:, None], 0) / tl.where(total == 0, 1.0, total)
     tl.store(out_ptr + head * DIM + dims, out.to(out_ptr.dtype.element_ty), dims < DIM)
-
-
-class _Tile(NamedTuple):
-    rows: int
-    keys: int
-    warps: int
-    stages: int
-
-
-def _tile(card: Card, columns: int, pool: Pool, page_size: int) -> _Tile:
-    """The largest that spills no register and fits the shared memory, as tests/kernels/test_compile.py holds."""
-    if pool.dtype == torch.float32 or card.capability < 80:  # no tensor cores
-        return _Tile(16, 32, 8, 2) if columns <= 128 else _Tile(16, 16, 8, 1)
-    if columns > 256:
-        return _Tile(16, 32, 8, 2)
-    if columns > 128:  # Hopper's products take 64 rows, and read the queries from shared memory
-        return _Tile(64, 16, 8, 3) if card.capability == 90 else _Tile(32, 32, 8, 2)
-    # Decoding int8 takes registers, and so does a table with an entry for each key.
-    is_roomy = card.capability in (80, 90, 100) and not pool.scales and page_size > 1
-    return _Tile(64, 64 if is_roomy else 32, 8 if card.capability >= 120 else 4, 3)
 
 
 class _Work(NamedTuple):
     """How one forward's attention is shared out, for the layers of one shape."""
 
-    tile: _Tile
+    tile: tiles.AttentionTile
     columns: int
     programs: int
     splits: int
@@ -205,25 +248,28 @@ class _Work(NamedTuple):
     """The request of each tile."""
 
 
-def _share_out(batch: Batch, shape: AttentionShape, pool: Pool, card: Card) -> _Work:
+def _share_out(batch: Batch, shape: AttentionShape, card: Card, tile: tiles.AttentionTile) -> _Work:
     columns = max(16, triton.next_power_of_2(shape.head_dim))
-    tile, group = _tile(card, columns, pool, batch.page_size), shape.heads // shape.kv_heads
+    group = shape.heads // shape.kv_heads
     fewest = triton.cdiv(len(batch.ids) * group, tile.rows)
     most = fewest + len(batch.starts) - 2
     tile_ends = batch.starts.diff().mul_(group).add_(tile.rows - 1).floor_divide_(tile.rows).cumsum(0)
     owners = torch.searchsorted(tile_ends, torch.arange(most, device=tile_ends.device), right=True)
     filling = 2 * card.multiprocessors
-    splits = max(1, min(filling // (fewest * shape.kv_heads), batch.max_keys // _KEYS_PER_SPLIT, _MAX_SPLITS))
+    splits = max(1, min(filling // (fewest * shape.kv_heads), batch.max_keys // tile.least_keys, tile.splits))
     programs = min(most * shape.kv_heads * splits, max(filling, fewest * shape.kv_heads))
     return _Work(tile, columns, programs, splits, tile_ends, owners)
 
 
 class TritonAttention(Attention):
-    def __init__(self, batch: Batch, pool: Pool, card: Card) -> None:
+    def __init__(self, batch: Batch, pool: Pool, card: Card, tile: tiles.AttentionTile | None = None) -> None:
         self._batch = batch
         self._pool = pool
         self._table = batch.page_table.contiguous()
-        self._work = {shape: _share_out(batch, shape, pool, card) for shape in dict.fromkeys(pool.shapes)}
+        self._work = {
+            shape: _share_out(batch, shape, card, tile or tiles.for_attention(card, shape, pool))
+            for shape in dict.fromkeys(pool.shapes)
+        }
 
     def write(self, layer: int, qkv: Tensor, rotation: Rotation, norms: HeadNorms | None = None) -> Tensor:
         pool = self._pool
@@ -247,6 +293,7 @@ class TritonAttention(Attention):
             work.tile_ends,
             batch.starts,
             self._table,
+            batch.mixed,
             batch.see,
             batch.anchors,
             batch.blind,
@@ -262,7 +309,7 @@ class TritonAttention(Attention):
             DIM=shape.head_dim,
             PAGE=batch.page_size,
             WINDOW=shape.window,
-            LEAST_KEYS=_KEYS_PER_SPLIT,
+            LEAST_KEYS=work.tile.least_keys,
             ROWS=work.tile.rows,
             KEYS=work.tile.keys,
             COLUMNS=work.columns,
@@ -272,7 +319,7 @@ class TritonAttention(Attention):
         )
         if stats is not None:
             counts = len(work.tile_ends), shape.kv_heads, work.programs, work.splits
-            sizes = shape.head_dim, _MAX_SPLITS, work.columns
+            sizes = shape.head_dim, work.tile.splits, work.columns
             _merge[(heads,)](parts, stats, work.tile_ends, out, *counts, *sizes, enable_fp_fusion=True)
         return out.index_select(0, batch.wanted) if wanted_only else out
 

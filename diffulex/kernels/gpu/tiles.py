@@ -11,6 +11,7 @@ from triton import cdiv
 
 from diffulex.kernels.gpu.card import Card
 from diffulex.kernels.matrix import Matrix
+from diffulex.kernels.pool import AttentionShape, Pool
 
 ELEMENTS = 1024
 """What a program of a kernel without products takes at a time."""
@@ -49,3 +50,27 @@ def _for_rows(card: Card, matrix: Matrix, rows: int, dtype: torch.dtype) -> Prod
     if format.eight_bit_inputs and (format.group or matrix.inputs) % 256 == 0 and card.has_fp8:
         return ProductTile(rows, 64, 256, stages=3)
     return ProductTile(rows, 128 if format.kind == "int4" else 64, depth)
+
+
+class AttentionTile(NamedTuple):
+    """A program takes `rows` queries, and `keys` at a time."""
+
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    splits: int = 16
+    """The most programs that share a tile's keys."""
+    least_keys: int = 64
+    """Of a split. With fewer, it writes more than it reads."""
+
+
+def for_attention(card: Card, shape: AttentionShape, pool: Pool) -> AttentionTile:
+    if pool.dtype == torch.float32 or card.capability < 80:  # no tensor cores
+        return AttentionTile(16, 32, 8, 2) if shape.head_dim <= 128 else AttentionTile(16, 16, 8, 1)
+    if shape.head_dim > 256:
+        return AttentionTile(16, 32, 8, 2)
+    if shape.head_dim > 128:  # Hopper's products take 64 rows, and read the queries from shared memory
+        return AttentionTile(64, 16, 8, 3) if card.capability == 90 else AttentionTile(32, 32, 8, 2)
+    is_roomy = card.capability in (80, 90, 100) and not pool.scales  # decoding int8 takes registers
+    return AttentionTile(64, 64 if is_roomy else 32, 8 if card.capability >= 120 else 4, 3)

@@ -30,7 +30,7 @@ class DenseCall:
     rows: slice | Tensor
     """[pieces * queries] Rows of the batch."""
     keys: slice | Tensor
-    """AdapterSlots to read in place, or [2 * pieces * kv_heads * keys] head vectors to gather from a layer."""
+    """Slots to read in place, or [2 * pieces * kv_heads * keys] head vectors to gather from a layer."""
     mask: Tensor | None
     """[pieces, 1, queries, keys], 0 or -inf. None if every query sees every key."""
 
@@ -70,11 +70,10 @@ class _Pieces:
     def __init__(self, batch: Batch, shape: AttentionShape, rows: Indices) -> None:
         self.shape = shape
         self.rows = rows
-        self.table = batch.page_table.numpy(force=True)
+        self.batch = batch
         self.see = batch.see.numpy(force=True)[rows]
         self.floor = batch.floors(shape.window)[rows]
         self.blind = None if batch.blind is None else batch.blind.numpy(force=True)[rows]
-        self.page_size = batch.page_size
         owners = batch.owners(rows)
         self.first = np.flatnonzero((np.arange(len(rows)) - owners.searchsorted(owners)) % _PIECE_ROWS == 0)
         self.last = np.append(self.first[1:], len(rows)) - 1
@@ -100,8 +99,7 @@ class _Pieces:
         first, last, low, high = (array[members, None] for array in (self.first, self.last, self.low, self.high))
         queries = np.minimum(first + np.arange((last - first).max() + 1), last)
         keys = low + np.arange((high - low).max())
-        page, offset = np.divmod(np.minimum(keys, high - 1), self.page_size)
-        slots = self.table[self.owner[members, None], page] * self.page_size + offset
+        slots = self.batch.slots_at(self.owner[members, None], np.minimum(keys, high - 1))
 
         def tensor(array: NDArray[np.generic]) -> Tensor:
             return torch.from_numpy(array).to(pool.device)
