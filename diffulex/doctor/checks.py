@@ -26,7 +26,7 @@ from diffulex.console.terminal import gib
 from diffulex.contract.params import SamplingParams
 from diffulex.engine.engine import Engine
 from diffulex.engine.run.decoder_runner import DecoderRunner
-from diffulex.kernels import AttentionShape, Format, select_ops
+from diffulex.kernels import AttentionShape, Format, Routing, select_ops
 from diffulex.kernels.selfcheck import Comparison
 
 Check = Callable[[str], str | None]
@@ -105,11 +105,14 @@ def _attention(compare: Comparison) -> None:
 
 def _experts(compare: Comparison) -> None:
     for rows in (4, 150):
-        compare.experts(rows, 512, 192, 32, 8, "silu")
+        compare.experts(rows, 512, 192, 32, 8, "silu", shared=True)
+    for routing in (Routing(8), Routing(8, sigmoid=True, groups=(8, 4)), Routing(8, sigmoid=True, blocks=(32, 48))):
+        compare.route(37, 256, routing)
 
 
 def _products(compare: Comparison) -> None:
     formats = [Format("int8"), Format("fp8", 128), Format("int4", 32, zero_points=True), Format("fp4", 16)]
+    formats += [Format("int8", eight_bit_inputs=True), Format("fp8", eight_bit_inputs=True)]
     for format, rows in itertools.product(formats, (5, 70)):
         compare.linear(rows, 1024, 200, format=format)
 

@@ -2,7 +2,7 @@
 
 from diffulex.kernels.batch import Batch
 from diffulex.kernels.formats import Format
-from diffulex.kernels.linear import Activation, Experts, Linear
+from diffulex.kernels.linear import Activation, Experts, Linear, Routing
 from diffulex.kernels.matrix import Matrix
 from diffulex.kernels.ops import Attention, DenseLayer, HeadNorms, Ops, Rotation
 from diffulex.kernels.pool import AttentionShape, Pool
@@ -22,5 +22,6 @@ __all__ = [
     "Ops",
     "Pool",
     "Rotation",
+    "Routing",
     "select_ops",
 ]

@@ -1,6 +1,6 @@
 """The modules that hold weight matrices. `Ops.pack` lays them out once they are loaded."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from torch import Tensor, nn
 
@@ -32,6 +32,28 @@ class Experts(nn.Module):
         self.activation: Activation = activation
         self.gate_up = gate_up
         self.down = down
+
+    def are_like(self, gate_up: Matrix, down: Matrix) -> bool:
+        """Whether these are of one expert's shapes and formats."""
+        pairs = (self.gate_up, gate_up), (self.down, down)
+        return all(
+            (one.outputs, one.inputs, one.format) == (other.outputs, other.inputs, other.format) for one, other in pairs
+        )
+
+
+class Routing(NamedTuple):
+    """How `Ops.route` picks each row's experts. Without a limit by groups or by blocks, they are its best."""
+
+    picks: int
+    sigmoid: bool = False
+    """The scores are the logits' sigmoids, and not their softmax."""
+    normalize: bool = False
+    """The chosen scores are scaled to sum to 1."""
+    scale: float = 1.0
+    groups: tuple[int, int] | None = None
+    """The experts fall into so many groups, and a row picks from so many: those whose best two scores sum highest."""
+    blocks: tuple[int, int] | None = None
+    """So many rows in a run pick from so many experts: those with the highest scores in any of the rows."""
 
 
 def multiplied(model: nn.Module) -> list[Matrix]:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from diffulex.kernels.batch import Batch
-from diffulex.kernels.linear import Activation, Experts, Linear
+from diffulex.kernels.linear import Activation, Experts, Linear, Routing
+from diffulex.kernels.matrix import Matrix
 from diffulex.kernels.pool import Pool
 
 
@@ -97,10 +98,23 @@ class Ops(ABC):
         """activation(first half) * second half. `gate_up` may be overwritten."""
 
     @abstractmethod
-    def experts(self, x: Tensor, experts: Experts, chosen: Tensor, weights: Tensor) -> Tensor:
+    def route(
+        self, logits: Tensor, routing: Routing, bias: Tensor | None = None, gains: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """`chosen` and `weights` for `experts`, best first, from a router's [T, experts] logits.
+
+        `bias` is added to the scores for choosing only, and `gains` multiplies the weights last. Both are float32, with
+        an entry for each expert. Whatever the logits hold, a row's experts exist and differ.
+        """
+
+    @abstractmethod
+    def experts(
+        self, x: Tensor, experts: Experts, chosen: Tensor, weights: Tensor, shared: tuple[Matrix, Matrix] | None = None
+    ) -> Tensor:
         """The sum over j of weights[t, j] * MLP[chosen[t, j]](x[t]), taken in float32.
 
-        `chosen` is [T, k] int64, and `weights` [T, k] float32.
+        `chosen` is [T, k] int64, and `weights` [T, k] float32. `shared` is the gate_up and down of one more MLP, which
+        `experts.are_like`, and which every row takes with a weight of 1.
         """
 
     def rotation(self, positions: Tensor, frequencies: Tensor, scale: float = 1.0) -> Rotation:

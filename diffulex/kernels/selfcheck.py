@@ -13,7 +13,7 @@ from torch import Tensor
 
 from diffulex.kernels.batch import Batch
 from diffulex.kernels.formats import Format
-from diffulex.kernels.linear import Activation, Experts, Linear
+from diffulex.kernels.linear import Activation, Experts, Linear, Routing
 from diffulex.kernels.matrix import Matrix
 from diffulex.kernels.ops import HeadNorms, Ops
 from diffulex.kernels.pool import AttentionShape, KVDType, Pool
@@ -35,11 +35,12 @@ class Heads(NamedTuple):
 
 class Mixture(NamedTuple):
     experts: int
-    picks: int
+    routing: Routing
     width: int
     activation: Activation
     formats: tuple[Format | None, Format | None] = (None, None)
     """Of gate_up and down, if not the activations' own."""
+    shared: bool = False
 
 
 class KernelError(RuntimeError):
@@ -133,6 +134,21 @@ class Comparison:
         self._same("argmax", got[-1, 0], twin[-1, 0], tolerance=0)
         self._same("confidence", got[-1, 1], twin[-1, 1], tolerance=TOLERANCE[torch.float32])
 
+    def route(self, rows: int, count: int, routing: Routing) -> None:
+        # No two of a row tie, even in bfloat16.
+        ranks = torch.rand(rows, count, generator=self._generator).argsort()
+        logits = ((ranks - count // 2) * 2.0 ** (3 - count.bit_length())).to(
+            torch.float32 if routing.sigmoid else self._dtype
+        )
+        bias, gains = 0.1 * torch.randn(2, count, generator=self._generator)
+        extras = (bias, None) if routing.sigmoid else (None, 1 + gains)
+        got = self._ops.route(
+            self._there(logits), routing, *(each if each is None else self._there(each) for each in extras)
+        )
+        twin = self._twin.route(logits, routing, *extras)
+        self._same("a router's choice", got[0], twin[0], tolerance=0)
+        self._same("a router's weights", got[1], twin[1], TOLERANCE[torch.float32])
+
     def experts(
         self,
         rows: int,
@@ -142,6 +158,7 @@ class Comparison:
         picks: int,
         activation: Activation,
         formats: tuple[Format | None, Format | None] = (None, None),
+        shared: bool = False,
     ) -> None:
         gate_up, down = (
             self._matrix(2 * width, hidden, formats[0], count),
@@ -151,10 +168,15 @@ class Comparison:
         x = self._random(rows, hidden)
         weights, chosen = torch.randn(rows, count, generator=self._generator).float().softmax(1).topk(picks)
         self._ops.pack(moved := copy.deepcopy(experts).to(self._device))
-        got = self._ops.experts(self._there(x), moved, self._there(chosen), self._there(weights))
+        beside = moved_beside = None
+        if shared:
+            beside = self._matrix(2 * width, hidden, formats[0]), self._matrix(hidden, width, formats[1])
+            moved_beside = copy.deepcopy(beside)
+            self._ops.pack(torch.nn.ModuleList(map(Linear, moved_beside)).to(self._device))
+        got = self._ops.experts(self._there(x), moved, self._there(chosen), self._there(weights), moved_beside)
         # Inner values that differ in their last bit may round to neighbouring codes.
         tolerance = 0.1 if down.format.eight_bit_inputs else self._tolerance(*formats)
-        self._same("experts", got, self._twin.experts(x, experts, chosen, weights), tolerance)
+        self._same("experts", got, self._twin.experts(x, experts, chosen, weights, beside), tolerance)
 
     def attention(
         self,
@@ -265,10 +287,12 @@ class Comparison:
                 self.linear(rows, inputs, 72, format=format)
         self.act_mul(5, hidden)
         self.sample(vocab_size, vocab_size - 1)
-        for count, picks, width, activation, formats in dict.fromkeys(mixtures):
+        for count, routing, width, activation, formats, shared in dict.fromkeys(mixtures):
+            self.route(5, count, routing)
             for rows in (5, 70):  # Few picks and many take different tiles.
-                self.experts(rows, hidden, width, 3, 2, activation, formats)
-                self.experts(rows, 64, 64, count, picks, activation)  # All experts at full size would take long.
+                self.experts(rows, hidden, width, 3, 2, activation, formats, shared)
+                # All experts at full size would take long.
+                self.experts(rows, 64, 64, count, routing.picks, activation, shared=shared)
         for shape, pairs, keys_as_values in dict.fromkeys(heads):
             compare = functools.partial(
                 self.attention, shape, pairs=pairs, keys_as_values=keys_as_values, kv_dtype=kv_dtype

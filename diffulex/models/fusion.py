@@ -11,7 +11,7 @@ from diffulex.kernels import DenseLayer, Ops
 from diffulex.models.adapters import LoRALinear
 from diffulex.models.layers import Layer
 from diffulex.models.parts import MLP, AddNorm, SelfAttention
-from diffulex.models.watch import is_hooked_everywhere
+from diffulex.models.watch import are_stock, is_hooked_everywhere
 
 
 class Fusion:
@@ -56,20 +56,13 @@ class Fusion:
 
 
 def _as_dense(layer: Any) -> DenseLayer | None:
-    if not _are_stock([layer], [Layer]) or layer.shard.size > 1:
+    if not are_stock([layer], [Layer]) or layer.shard.size > 1:
         return None
     before, attention, between, mlp = parts = layer.attention_norm, layer.attention, layer.mlp_norm, layer.mlp
-    if not _are_stock(parts, [AddNorm, SelfAttention, AddNorm, MLP]):
+    if not are_stock(parts, [AddNorm, SelfAttention, AddNorm, MLP]):
         return None
     linears = attention.qkv_proj, attention.o_proj, mlp.gate_up_proj, mlp.down_proj
-    if not _are_stock(linears, [LoRALinear] * 4) or any(linear.is_adapted for linear in linears):
+    if not are_stock(linears, [LoRALinear] * 4) or any(linear.is_adapted for linear in linears):
         return None
     gains, eps = (before.weight, between.weight), (before.eps, between.eps)
     return DenseLayer(linears, gains, eps, attention.head_norms(), mlp.activation)
-
-
-def _are_stock(modules: Iterable[nn.Module], classes: Iterable[type]) -> bool:
-    return all(
-        type(module) is stock and not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
-        for module, stock in zip(modules, classes, strict=True)
-    )

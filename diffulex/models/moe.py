@@ -4,82 +4,60 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from diffulex.kernels.linear import Experts
+from diffulex.kernels.linear import Experts, Routing
+from diffulex.kernels.matrix import Matrix
+from diffulex.models.adapters import LoRALinear
 from diffulex.models.architecture import BlockRouting, ExpertsSpec, GroupedRouting, ScaledRouting, SoftmaxRouting
 from diffulex.models.parts import GATED, MLP, Build, gated_parts
 from diffulex.models.reader import Submatrix
+from diffulex.models.watch import are_stock, is_hooked_everywhere
 
 
 class SoftmaxRouter(nn.Module):
     def __init__(self, build: Build, path: str, spec: ExpertsSpec, normalize: bool) -> None:
         super().__init__()
-        self.per_token = spec.per_token
-        self.normalize = normalize
+        self.ops = build.ops
+        self.routing = Routing(spec.per_token, normalize=normalize)
         # A router is small, and a rounding that changes its choice changes much, so it is not quantised.
         self.proj = build.weights.linear(
             Submatrix(path, (spec.count, build.architecture.hidden_size)), dtype=build.weights.dtype
         )
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        weights, chosen = self.proj(x).softmax(-1, dtype=torch.float32).topk(self.per_token)
-        return chosen, weights / weights.sum(-1, keepdim=True) if self.normalize else weights
+        return self.ops.route(self.proj(x), self.routing)
 
 
 class ScaledRouter(SoftmaxRouter):
     def __init__(self, build: Build, path: str, spec: ExpertsSpec) -> None:
         super().__init__(build, f"{path}.proj", spec, normalize=True)
         hidden = build.architecture.hidden_size
-        self.ops = build.ops
         self.eps = build.architecture.norm_eps
         self.gain = hidden**-0.5
         self.input_scale = build.weights.vector(f"{path}.scale", hidden)
         self.expert_scale = build.weights.vector(f"{path}.per_expert_scale", spec.count, torch.float32)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        chosen, weights = super().forward(self.ops.norm(x, self.input_scale, self.eps) * self.gain)
-        return chosen, weights * self.expert_scale[chosen]
+        logits = self.proj(self.ops.norm(x, self.input_scale, self.eps) * self.gain)
+        return self.ops.route(logits, self.routing, gains=self.expert_scale)
 
 
 class SigmoidRouter(nn.Module):
     def __init__(self, build: Build, path: str, spec: ExpertsSpec, routing: GroupedRouting | BlockRouting) -> None:
         super().__init__()
-        self.per_token = spec.per_token
-        self.routing = routing
+        self.ops = build.ops
+        plain = Routing(spec.per_token, sigmoid=True, normalize=spec.per_token > 1, scale=routing.scale)
+        if isinstance(routing, GroupedRouting):
+            self.routing = plain._replace(groups=(routing.groups, routing.kept_groups))
+        else:  # Every span holds whole blocks, so the batch's rows fall into them. A graph's padding forms its own.
+            self.routing = plain._replace(blocks=(routing.block_size, min(routing.capacity, spec.count)))
         self.proj = build.weights.linear(
             Submatrix(path, (spec.count, build.architecture.hidden_size)), dtype=torch.float32
         )
         self.expert_bias = build.weights.vector(f"{path}.expert_bias", spec.count, torch.float32)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        scores = self.proj(x.float()).sigmoid()
-        biased, routing = scores + self.expert_bias, self.routing
-        allowed = (
-            _of_best_groups(biased, routing) if isinstance(routing, GroupedRouting) else _of_block(biased, routing)
-        )
-        chosen = allowed.topk(self.per_token).indices
-        weights = scores.gather(1, chosen)
-        if self.per_token > 1:
-            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-        return chosen, weights * self.routing.scale
-
-
-def _of_best_groups(scores: Tensor, routing: GroupedRouting) -> Tensor:
-    grouped = scores.unflatten(1, (routing.groups, -1))
-    return (grouped + _barrier(grouped.topk(2).values.sum(-1), routing.kept_groups)[..., None]).flatten(1)
-
-
-def _of_block(scores: Tensor, routing: BlockRouting) -> Tensor:
-    """Every span holds whole blocks, so the batch's rows fall into them. A graph's padding forms blocks of its own."""
-    rows, count = scores.shape
-    blocks = F.pad(scores, (0, 0, 0, -rows % routing.block_size), value=-torch.inf).view(-1, routing.block_size, count)
-    return (blocks + _barrier(blocks.amax(1), min(routing.capacity, count))[:, None]).flatten(0, 1)[:rows]
-
-
-def _barrier(scores: Tensor, kept: int) -> Tensor:
-    """Rules out all but each row's best when it is added. A biased score can be negative, so zeroing would not."""
-    return torch.full_like(scores, -torch.inf).scatter_(1, scores.topk(kept).indices, 0.0)
+        return self.ops.route(self.proj(x.float()), self.routing, self.expert_bias)
 
 
 class MixtureOfExperts(nn.Module):
@@ -98,11 +76,23 @@ class MixtureOfExperts(nn.Module):
         chosen, weights = self.router(x if route_by is None else route_by)
         if rows is not None:
             x, chosen, weights = x[rows], chosen[rows], weights[rows]
-        routed = self.ops.experts(x, self.experts, chosen, weights)
-        return routed if self.shared is None else routed + self.shared(x)
+        along = self._shared_as_expert()
+        routed = self.ops.experts(x, self.experts, chosen, weights, along)
+        return routed if along or self.shared is None else routed + self.shared(x)
+
+    def _shared_as_expert(self) -> tuple[Matrix, Matrix] | None:
+        """The shared expert's matrices, if it can run with the others and nobody could tell from its modules."""
+        if self.shared is None or is_hooked_everywhere() or not are_stock([self.shared], [MLP]):
+            return None
+        gate_up, down = linears = self.shared.gate_up_proj, self.shared.down_proj
+        if not are_stock(linears, [LoRALinear] * 2) or any(
+            each.is_adapted or each.bias is not None for each in linears
+        ):
+            return None
+        return (gate_up.weight, down.weight) if self.experts.are_like(gate_up.weight, down.weight) else None
 
 
-def _router(build: Build, path: str, spec: ExpertsSpec) -> nn.Module:
+def _router(build: Build, path: str, spec: ExpertsSpec) -> SoftmaxRouter | SigmoidRouter:
     match spec.routing:
         case SoftmaxRouting():
             return SoftmaxRouter(build, path, spec, spec.routing.normalize)

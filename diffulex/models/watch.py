@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -24,6 +25,14 @@ class _Counted(nn.Parameter):
 
 def is_hooked_everywhere() -> bool:
     return bool(nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
+
+
+def are_stock(modules: Iterable[nn.Module], classes: Iterable[type]) -> bool:
+    """Whether they are of these very classes, with no hook and no `forward` of their own."""
+    return all(
+        type(module) is stock and not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+        for module, stock in zip(modules, classes, strict=True)
+    )
 
 
 class Watch:

@@ -16,7 +16,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from diffulex.kernels import AttentionShape, Experts, Format, HeadNorms, Linear, Matrix, Pool
+from diffulex.kernels import AttentionShape, Experts, Format, HeadNorms, Linear, Matrix, Pool, Routing
 from diffulex.kernels.gpu import TritonOps
 from diffulex.kernels.gpu.card import Card
 from diffulex.kernels.sampling import Settings
@@ -120,13 +120,14 @@ def attend(ops, dtype, span, heads, window=None, page_size=32, kv_dtype="auto", 
     attention.read(0, queries)
 
 
-def route(ops, dtype, rows, activation, sizes, format=None):
+def route(ops, dtype, rows, activation, sizes, format=None, shared=False):
     (hidden, width, count), plain = sizes, Format.of(dtype)
     with torch.device("meta"):
         gate_up = Matrix(2 * width, hidden, format or plain, experts=count)
         down = Matrix(hidden, width, plain, experts=count)
         x, weights = torch.zeros(rows, hidden, dtype=dtype), torch.zeros(rows, 8)
-        ops.experts(x, Experts(gate_up, down, activation), weights.long(), weights)
+        beside = Matrix(2 * width, hidden, gate_up.format), Matrix(hidden, width, plain)
+        ops.experts(x, Experts(gate_up, down, activation), weights.long(), weights, beside if shared else None)
 
 
 def multiply(ops, dtype, rows, format):
@@ -148,17 +149,20 @@ def main():
     attend(ops, half, whole, SDAR, captured=False)
     attend(ops, half, split, GEMMA_SLIDING, window=1024)
     attend(ops, half, whole, GEMMA_FULL)
+    ops.route(torch.zeros(32, 256), Routing(8, True, True, 2.5, groups=(8, 4)), torch.zeros(256))
     route(ops, half, 1024, "gelu_tanh", GEMMA_EXPERTS)
     multiply(ops, half, 1024, Format("fp8", 128, eight_bit_inputs=True))
     for CASE[0], format in FORMATS.items():
         multiply(ops, half, 32, format)
         if ops.card.capability == 90:  # So wide that the compiler doesn't unroll the loop whole.
-            route(ops, half, 32, "silu", (16384, 512, 64), format)
+            route(ops, half, 32, "silu", (16384, 512, 64), format, shared=True)
     CASE[0] = None
     if "--all" in sys.argv:
+        ops.route(torch.zeros(32, 256), Routing(8, True, True, 2.5, blocks=(32, 48)), torch.zeros(256))
+        ops.route(torch.zeros(32, 128, dtype=half), Routing(8, normalize=True), None, torch.zeros(128))
         attend(ops, half, whole, SDAR, page_size=256)
         attend(ops, half, split, DREAM, kv_dtype="int8")
-        route(ops, half, 32, "silu", LLADA2_EXPERTS)
+        route(ops, half, 32, "silu", LLADA2_EXPERTS, shared=True)
         multiply(ops, half, 1024, Format("int8"))
         ops.norm(x.float(), None, 1e-6)
         ops.sample(torch.zeros(2, 262144), 262144, settings, 2)
@@ -167,7 +171,6 @@ def main():
         attend(ops, torch.float32, whole, GEMMA_FULL, write=False)
         attend(ops, torch.float32, whole, SDAR)
         route(ops, torch.float32, 32, "silu", LLADA2_EXPERTS)
-        route(ops, half, 32, "silu", LLADA2_EXPERTS, Format("int4", 32, True, half))
         multiply(ops, torch.float16, 32, Format("fp4", 16))
 
 

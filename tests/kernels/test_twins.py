@@ -6,10 +6,12 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from diffulex import SamplingParams
 from diffulex.engine.run.startup import check_kernels
-from diffulex.kernels import AttentionShape, Format, Linear, Matrix, Pool
+from diffulex.kernels import AttentionShape, Format, Linear, Matrix, Pool, Routing
 from diffulex.kernels.selfcheck import Comparison, Heads, KernelError, Mixture, random_batch
 from diffulex.kernels.torch import TorchOps
+from diffulex.models.moe import MixtureOfExperts
 from support import engine_of, load
 from support.models import matrix_of
 
@@ -41,6 +43,42 @@ def test_experts(compare, case):
     compare.experts(*case)
 
 
+ROUTINGS = {
+    "softmax": Routing(3),
+    "normalised": Routing(1, normalize=True),
+    "groups": Routing(4, True, True, 2.5, groups=(3, 2)),
+    "all groups": Routing(2, True, True, groups=(2, 2)),
+    "blocks": Routing(2, True, True, 2.5, blocks=(3, 4)),
+}
+
+
+@pytest.mark.parametrize("routing", ROUTINGS.values(), ids=ROUTINGS)
+def test_routers(triton_ops, device, routing):
+    for rows in (0, 4):
+        Comparison(triton_ops, device, torch.bfloat16).route(rows, 18, routing)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("routing", ROUTINGS.values(), ids=ROUTINGS)
+def test_a_router_chooses_real_experts_whatever_the_logits(triton_ops, device, routing):
+    logits = torch.tensor([0, torch.nan, torch.inf, -torch.inf], device=device)[:, None].repeat(1, 18)
+    for chosen in triton_ops.route(logits, routing)[0].tolist():
+        assert len(set(chosen) & set(range(18))) == routing.picks
+
+
+def test_a_shared_expert_runs_with_the_others_unless_somebody_could_tell(monkeypatch):
+    with load("llada2", kernels="torch", enable_prefix_caching=False) as llm:
+        mixtures = [each for each in llm.model.modules() if isinstance(each, MixtureOfExperts)]
+        experts, along, hooked = mixtures[0].ops.experts, [], []
+        monkeypatch.setattr(mixtures[0].ops, "experts", lambda *args: along.append(args[4:]) or experts(*args))
+        params = SamplingParams(0, 4, logprobs=0)
+        [fused] = llm.generate([[1, 2, 3]], params)
+        assert (None,) not in along and any(along)
+        for each in mixtures:
+            each.shared.down_proj.register_forward_hook(lambda *_: hooked.append(True))
+        assert llm.generate([[1, 2, 3]], params)[0].logprobs == fused.logprobs and hooked
+
+
 FORMATS = [
     Format("bfloat16"),
     Format("int8"),
@@ -68,7 +106,7 @@ def test_products_in_each_format(triton_ops, device, format, dtype):
     compare, inputs = Comparison(triton_ops, device, dtype), 3 * (format.group or 24)
     compare.linear(0, inputs, 8, format=format)
     compare.linear(70 if format.group is None else 5, inputs, 40, format=format)
-    compare.experts(2, inputs, format.group or 21, 2, 1, "silu", (format, format))
+    compare.experts(2, inputs, format.group or 21, 2, 1, "silu", (format, format), shared=dtype == torch.float32)
 
 
 @pytest.mark.parametrize("capability", [80, 90])
@@ -158,7 +196,7 @@ def test_attention_with_fewer_programs_than_tiles(triton_ops, device, multiproce
 
 
 def test_experts_with_more_picks_than_one_scan(triton_ops, device):
-    Comparison(triton_ops, device, torch.float32).experts(400, 16, 16, 4, 3, "silu")
+    Comparison(triton_ops, device, torch.float32).experts(270, 16, 16, 4, 3, "silu", shared=True)
 
 
 @pytest.mark.parametrize(
@@ -185,7 +223,7 @@ def test_the_start_up_check_passes(triton_ops, device):
         check_kernels(llm.model, llm.config, engine_of(llm).runner.device, engine_of(llm).runner.dtype)
 
 
-@pytest.mark.parametrize("op", ["norm", "act_mul", "experts", "rotation"])
+@pytest.mark.parametrize("op", ["norm", "act_mul", "route", "experts", "rotation"])
 def test_the_start_up_check_catches_a_wrong_kernel(op):
     def slightly_off(self, x, *rest):
         return getattr(TorchOps, op)(self, x * 1.01 + 0.01, *rest)
@@ -193,5 +231,5 @@ def test_the_start_up_check_catches_a_wrong_kernel(op):
     broken = type("Broken", (TorchOps,), {op: slightly_off})()
     with pytest.raises(KernelError, match="disagrees with its PyTorch twin"):
         Comparison(broken, torch.device("cpu"), torch.float32).model(
-            [Heads(shape(2, 1, 16))], [Mixture(4, 2, 16, "silu")], 32, 100, 8
+            [Heads(shape(2, 1, 16))], [Mixture(4, Routing(2), 16, "silu")], 32, 100, 8
         )

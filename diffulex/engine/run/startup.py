@@ -5,10 +5,11 @@ import torch
 from diffulex.config import Config
 from diffulex.console.terminal import gib
 from diffulex.contract.engine_options import EngineOptions
-from diffulex.kernels import Experts, Linear, Matrix, Pool
+from diffulex.kernels import Linear, Matrix, Pool
 from diffulex.kernels.pool import page_bytes
 from diffulex.kernels.selfcheck import Comparison, Heads, Mixture
 from diffulex.models.decoder import Decoder
+from diffulex.models.moe import MixtureOfExperts
 
 
 def check_kernels(model: Decoder, config: Config, device: torch.device, dtype: torch.dtype) -> None:
@@ -18,16 +19,17 @@ def check_kernels(model: Decoder, config: Config, device: torch.device, dtype: t
         Heads(shape, len(layer.attention.rope.frequencies), layer.attention.values_from_keys)
         for shape, layer in zip(model.attention_shapes, layers, strict=True)
     ]
-    specs = [layer.experts for layer in layers if layer.experts]
-    held = [module for module in model.modules() if isinstance(module, Experts)]
     matrices = [(each.weight.format, each.weight.inputs) for each in model.modules() if isinstance(each, Linear)]
-    mixtures = [
-        Mixture(spec.count, spec.per_token, its.width, its.activation, (its.gate_up.format, its.down.format))
-        for spec, its in zip(specs, held, strict=True)
-    ]
+    mixtures = [_mixture(module) for module in model.modules() if isinstance(module, MixtureOfExperts)]
     Comparison(model.ops, device, dtype).model(
         heads, mixtures, info.hidden_size, info.vocab_size, options.page_size, matrices, options.kv_cache_dtype
     )
+
+
+def _mixture(module: MixtureOfExperts) -> Mixture:
+    its, is_shared = module.experts, module.shared is not None
+    formats = its.gate_up.format, its.down.format
+    return Mixture(its.count, module.router.routing, its.width, its.activation, formats, is_shared)
 
 
 def describe(model: Decoder, options: EngineOptions, device: torch.device, pool: Pool | None) -> str:

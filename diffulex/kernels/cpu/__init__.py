@@ -12,7 +12,7 @@ from diffulex.kernels.cpu.attention import CAttention, layer_record
 from diffulex.kernels.cpu.library import SIGMOID_OF, Library, best_library, type_of
 from diffulex.kernels.cpu.panels import Panels
 from diffulex.kernels.formats import Format
-from diffulex.kernels.linear import Activation, Experts, multiplied
+from diffulex.kernels.linear import Activation, Experts, Routing, multiplied
 from diffulex.kernels.ops import Attention, DenseLayer
 from diffulex.kernels.pool import AttentionShape, Pool
 from diffulex.kernels.selfcheck import Comparison, Heads, Mixture
@@ -78,6 +78,6 @@ def native_ops(dtype: torch.dtype = torch.float32) -> COps:
         comparison = Comparison(ops, cpu, dtype)
         for format in (None, Format("int8", rounds_inputs=True), Format("fp8"), Format("int4", 8), Format("fp4", 8)):
             comparison.linear(21, 72, 40, format=format)
-        comparison.model([heads], [Mixture(4, 2, 24, "silu")], 72, 8, 16)
+        comparison.model([heads], [Mixture(4, Routing(2), 24, "silu")], 72, 8, 16)
         comparison.attention(heads.shape, [(20, 23)], 16, kv_dtype="int8")
     return ops

@@ -13,7 +13,9 @@ from diffulex.kernels.gpu.attention import TritonAttention
 from diffulex.kernels.gpu.card import Card
 from diffulex.kernels.gpu.experts import grouped_mlp
 from diffulex.kernels.gpu.products import CodedLayout
-from diffulex.kernels.linear import Activation, Experts, multiplied
+from diffulex.kernels.gpu.routing import route
+from diffulex.kernels.linear import Activation, Experts, Routing, multiplied
+from diffulex.kernels.matrix import Matrix
 from diffulex.kernels.ops import Attention, Ops
 from diffulex.kernels.pool import Pool
 
@@ -38,8 +40,15 @@ class TritonOps(Ops):
     def act_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
         return pointwise.act_mul(gate_up, activation)
 
-    def experts(self, x: Tensor, experts: Experts, chosen: Tensor, weights: Tensor) -> Tensor:
-        return grouped_mlp(x, experts, chosen, weights, self.card)
+    def route(
+        self, logits: Tensor, routing: Routing, bias: Tensor | None = None, gains: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        return route(logits, routing, bias, gains)
+
+    def experts(
+        self, x: Tensor, experts: Experts, chosen: Tensor, weights: Tensor, shared: tuple[Matrix, Matrix] | None = None
+    ) -> Tensor:
+        return grouped_mlp(x, experts, chosen, weights, shared, self.card)
 
     def attention(self, batch: Batch, pool: Pool) -> Attention:
         return TritonAttention(batch, pool, self.card)

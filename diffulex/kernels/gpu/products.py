@@ -15,6 +15,8 @@ from diffulex.kernels.gpu import tiles
 from diffulex.kernels.gpu.card import Card
 from diffulex.kernels.matrix import Layout, Matrix
 
+PLANES = ("values", "scales", "zeros", "divisors")
+
 
 @triton.jit
 def _from_e4m3(codes: tl.tensor, HAS_FP8: tl.constexpr) -> tl.tensor:
@@ -141,7 +143,7 @@ def accumulate(
 def arguments_of(matrix: Matrix, card: Card, tile: tiles.ProductTile) -> dict[str, Any]:
     """What a kernel needs for `accumulate`."""
     return {
-        **{f"{name}_ptr": matrix.planes.get(name) for name in ("values", "scales", "zeros", "divisors")},
+        **{f"{name}_ptr": matrix.planes.get(name) for name in PLANES},
         "INPUTS": matrix.inputs,
         "KIND": matrix.format.kind,
         "GROUP": matrix.format.group or matrix.inputs,

@@ -8,12 +8,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from diffulex.kernels.batch import Batch
-from diffulex.kernels.linear import Activation, Experts
+from diffulex.kernels.linear import Activation, Experts, Routing
 from diffulex.kernels.matrix import Matrix
 from diffulex.kernels.ops import Attention, Ops
 from diffulex.kernels.pool import Pool
 from diffulex.kernels.torch import sampler
 from diffulex.kernels.torch.attention import TorchAttention, inverse_rms
+from diffulex.kernels.torch.routing import route
 
 _EXPERT_ELEMENTS = 2**23
 """The most that the experts' inputs or outputs hold at once."""
@@ -38,7 +39,17 @@ class TorchOps(Ops):
         gate, up = gate_up.chunk(2, dim=-1)
         return (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")).mul_(up)
 
-    def experts(self, x: Tensor, experts: Experts, chosen: Tensor, weights: Tensor) -> Tensor:
+    def route(
+        self, logits: Tensor, routing: Routing, bias: Tensor | None = None, gains: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        return route(logits, routing, bias, gains)
+
+    def experts(
+        self, x: Tensor, experts: Experts, chosen: Tensor, weights: Tensor, shared: tuple[Matrix, Matrix] | None = None
+    ) -> Tensor:
+        if shared is not None:
+            inner = self.act_mul(shared[0].product(x), experts.activation)
+            return self.experts(x, experts, chosen, weights) + shared[1].product(inner)
         (rows, hidden), picks = x.shape, chosen.shape[1]
         if not rows:
             return torch.empty_like(x)
