@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional as F
@@ -9,6 +10,7 @@ from torch.nn import functional as F
 from diffulex import SamplingParams
 from diffulex.engine.run.startup import check_kernels
 from diffulex.kernels import AttentionShape, Format, Linear, Matrix, Pool, Routing
+from diffulex.kernels.sampling import RESULTS, SETTINGS, Settings
 from diffulex.kernels.selfcheck import Comparison, Heads, KernelError, Mixture, random_batch
 from diffulex.kernels.torch import TorchOps
 from diffulex.models.moe import MixtureOfExperts
@@ -31,6 +33,23 @@ def test_norms_and_activations(compare, rows, width):
 @pytest.mark.parametrize(("vocab_size", "num_tokens"), [(5, 5), (320, 317)])
 def test_sample(compare, vocab_size, num_tokens):
     compare.sample(vocab_size, num_tokens)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_draw_does_not_depend_on_how_its_row_is_sliced(triton_ops, device):
+    """The logits are flat and the filter is tight, so most slices' first winners are filtered out."""
+    from diffulex.kernels.gpu.sampler import SamplerTile, sample
+
+    logits = torch.randn(4, 150, generator=torch.Generator().manual_seed(0)).bfloat16()
+    logits[:, 32:64] = -torch.inf
+    rows = [
+        Settings(2.0, top_k=top_k, seed_low=top_k, entropy=True, distribution=1, scored=149) for top_k in (0, 1, 5, 9)
+    ]
+    settings = torch.from_numpy(np.array(rows, SETTINGS).view(np.int32)).view(len(rows), -1)
+    got = sample(logits.to(device), 120, settings.to(device), 0, SamplerTile(logits=32))
+    asked = [RESULTS.index(name) for name in ("token", "confidence", "argmax", "entropy", "logprob")]
+    torch.testing.assert_close(got.cpu()[:, asked], TorchOps().sample(logits, 120, settings, 0)[:, asked])
 
 
 @pytest.mark.slow

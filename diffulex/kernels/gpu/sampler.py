@@ -1,13 +1,18 @@
-"""The fused sampler. One program takes a whole row, in as many passes as its settings need: one if it is greedy."""
+"""The fused sampler, in two launches.
+
+The first gives each slice of a row to a program, which sums it up and draws from it. The second joins a row's slices,
+and goes over the row again only for a filter, a second distribution or a list of the best. The slices don't depend on
+the number of rows, so neither do the results.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from diffulex.kernels.gpu.tiles import SamplerTile
 from diffulex.kernels.sampling import BEST, DISTRIBUTIONS, RESULTS, Settings
 
-_TILES = (8192, 4096, 1024)
 _KEY_BITS = {torch.float32: 32, torch.float16: 20, torch.bfloat16: 16}
 """The leading bits of a float32 that can tell two logits apart, in whole digits of four."""
 
@@ -26,6 +31,8 @@ _UNTEMPERED, _FILTERED = _places(DISTRIBUTIONS, "untempered filtered")
 _SETTINGS, _RESULTS, _PER_BEST = map(tl.constexpr, (len(Settings._fields), len(RESULTS), len(BEST)))
 _LOWEST_KEY = tl.constexpr(-0x7F800001)
 """That of -inf."""
+_PEAK, _PEAK_ID, _WEIGHT, _MOMENT, _WINNER, _RAW_PEAK, _RAW_WEIGHT, _PER_SLICE = map(tl.constexpr, range(8))
+"""What the first launch leaves of a slice. Weights and moments are relative to its own peak."""
 
 
 @triton.jit
@@ -53,24 +60,21 @@ def _weight(x: tl.tensor, top: tl.tensor, scale: tl.tensor, floor: tl.tensor) ->
 
 
 @triton.jit
-def _peak(
-    row: tl.tensor, banned: tl.tensor, scale: tl.tensor, TOKENS: tl.constexpr, TILE: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The highest logit, its id, and what the row weighs."""
-    best = tl.full([], float("-inf"), tl.float32)
-    best_id = tl.full([], 0, tl.int32)
-    total = tl.full([], 0, tl.float32)
-    for first in range(0, TOKENS, TILE):
-        ids = first + tl.arange(0, TILE)
-        x = _load(row, banned, ids, TOKENS)
-        top = tl.max(x, 0)
-        if top > best:
-            best_id = tl.min(tl.where(x == top, ids, TOKENS - 1), 0)
-            total *= tl.exp((best - top) * scale)
-            best = top
-        # A NaN, or inf - inf, lands in the sum and stays there.
-        total += tl.sum(tl.exp((x - tl.where(best == float("-inf"), 0.0, best)) * scale), 0)
-    return best, best_id, tl.where(total > 0, total, float("nan"))
+def _below(x: tl.tensor, top: tl.tensor) -> tl.tensor:
+    """x - top, where a slice without candidates stays at -inf. A NaN, or inf - inf, goes on to spoil the sums."""
+    return x - tl.where(top == float("-inf"), 0.0, top)
+
+
+@triton.jit
+def _first(scores: tl.tensor, top: tl.tensor, ids: tl.tensor, TOKENS: tl.constexpr) -> tl.tensor:
+    return tl.min(tl.where(scores == top, tl.minimum(ids, TOKENS - 1), TOKENS - 1), 0)
+
+
+@triton.jit
+def _temperature(settings: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """It, and what the logits are multiplied by."""
+    temperature = tl.load(settings + _TEMPERATURE).to(tl.float32, bitcast=True)
+    return temperature, tl.div_rn(1.0, tl.where(temperature > 0, temperature, 1.0))
 
 
 @triton.jit
@@ -133,28 +137,77 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _noisy(logits: tl.tensor, ids: tl.tensor, settings: tl.tensor) -> tl.tensor:
+    """The tempered logits plus Gumbel noise. The highest is the draw."""
+    salt = _mix(tl.load(settings + _POSITION) + 1)
+    low = _mix(tl.load(settings + _SEED_LOW).to(tl.uint32) ^ salt)
+    high = _mix(tl.load(settings + _SEED_HIGH).to(tl.uint32) + salt)
+    bits = _mix((_mix(ids + 1) ^ low) * 0x2C1B3C6D + high) & 0x7FFFFF
+    return tl.div_rn(logits, _temperature(settings)[0]) - tl.log(-tl.log((bits.to(tl.float32) + 0.5) * 2.0**-23))
+
+
+@triton.jit(do_not_specialize_on_alignment=["settings_ptr"])
+def _scan(
+    logits_ptr: tl.tensor,
+    settings_ptr: tl.tensor,
+    slices_ptr: tl.tensor,
+    WIDTH: tl.constexpr,
+    TOKENS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    at, ids = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    row, settings = logits_ptr + at * WIDTH, settings_ptr + at * _SETTINGS
+    out = slices_ptr + (at * tl.num_programs(1) + tl.program_id(1)) * _PER_SLICE
+    temperature, scale = _temperature(settings)
+    x = _load(row, tl.load(settings + _BANNED), ids, TOKENS)
+    top = tl.max(x, 0)
+    tl.store(out + _PEAK, top)
+    tl.store(out + _PEAK_ID, _first(x, top, ids, TOKENS).to(tl.float32))
+    x = _below(x, top)
+    weights = tl.exp(x * scale)
+    tl.store(out + _WEIGHT, tl.sum(weights, 0))
+    if (tl.load(settings + _WANTS_ENTROPY) | tl.load(settings + _DRAWN)) != 0:
+        tl.store(out + _MOMENT, tl.sum(weights * tl.where(weights > 0, x * scale, 0.0), 0))
+    if temperature > 0:
+        scores = _noisy(x, ids, settings)
+        tl.store(out + _WINNER, _first(scores, tl.max(scores, 0), ids, TOKENS).to(tl.float32))
+    if tl.load(settings + _SCORED) >= 0:
+        raw = _load(row, -1, ids, WIDTH)
+        raw_top = tl.max(raw, 0)
+        tl.store(out + _RAW_PEAK, raw_top)
+        tl.store(out + _RAW_WEIGHT, tl.sum(tl.exp(_below(raw, raw_top)), 0))
+
+
+@triton.jit
 def _draw(
     row: tl.tensor,
     banned: tl.tensor,
     settings: tl.tensor,
+    winners: tl.tensor,
+    in_play: tl.tensor,
     top: tl.tensor,
-    temperature: tl.tensor,
     floor: tl.tensor,
     TOKENS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    salt = _mix(tl.load(settings + _POSITION) + 1)
-    low = _mix(tl.load(settings + _SEED_LOW).to(tl.uint32) ^ salt)
-    high = _mix(tl.load(settings + _SEED_HIGH).to(tl.uint32) + salt)
-    best, best_ids = tl.full([TILE], float("-inf"), tl.float32), tl.zeros([TILE], tl.int32)
-    for first in range(0, TOKENS, TILE):
-        ids = first + tl.arange(0, TILE)
-        x = _load(row, banned, ids, TOKENS)
-        bits = _mix((_mix(ids + 1) ^ low) * 0x2C1B3C6D + high) & 0x7FFFFF
-        scores = tl.div_rn(x - top, temperature) - tl.log(-tl.log((bits.to(tl.float32) + 0.5) * 2.0**-23))
-        better = (x >= floor) & (scores > best)
-        best, best_ids = tl.where(better, scores, best), tl.where(better, ids, best_ids)
-    return tl.min(tl.where(best == tl.max(best, 0), best_ids, TOKENS - 1), 0)
+    """The best of the slices' winners. They knew no filter, so a slice that leads with one below `floor` draws anew."""
+    x = _load(row, banned, winners, TOKENS)
+    scores, places = (
+        tl.where(in_play, _noisy(x - top, winners, settings), float("-inf")),
+        tl.arange(0, winners.shape[0]),
+    )
+    is_out = in_play & (x < floor)
+    leader = tl.max(tl.where(is_out & (scores == tl.max(scores, 0)), places, -1), 0)
+    while leader >= 0:
+        ids = leader * TILE + tl.arange(0, TILE)
+        logits = _load(row, banned, ids, TOKENS)
+        again = tl.where(logits < floor, float("-inf"), _noisy(logits - top, ids, settings))
+        best = tl.max(again, 0)
+        scores = tl.where(places == leader, best, scores)
+        winners = tl.where(places == leader, _first(again, best, ids, TOKENS), winners)
+        is_out &= places != leader
+        leader = tl.max(tl.where(is_out & (scores == tl.max(scores, 0)), places, -1), 0)
+    return _first(scores, tl.max(scores, 0), winners, TOKENS)
 
 
 @triton.jit
@@ -183,30 +236,39 @@ def _next_best(
 def _sample(
     logits_ptr: tl.tensor,
     settings_ptr: tl.tensor,
+    slices_ptr: tl.tensor,
     out_ptr: tl.tensor,
     most: tl.tensor,
     WIDTH: tl.constexpr,
     TOKENS: tl.constexpr,
     KEY_BITS: tl.constexpr,
-    WIDE: tl.constexpr,
+    LANES: tl.constexpr,
     TILE: tl.constexpr,
     NARROW: tl.constexpr,
 ) -> None:
-    """The more that a pass holds in registers for each logit, the smaller its tile."""
     at = tl.program_id(0).to(tl.int64)
     row, settings = logits_ptr + at * WIDTH, settings_ptr + at * _SETTINGS
     out = out_ptr + at * (_RESULTS + most * _PER_BEST)
     banned, scored = tl.load(settings + _BANNED), tl.load(settings + _SCORED)
+    count: tl.constexpr = (WIDTH + TILE - 1) // TILE
+    slices, exist = slices_ptr + (at * count + tl.arange(0, LANES)) * _PER_SLICE, tl.arange(0, LANES) < count
     if scored >= 0:
-        raw_top, _, raw_total = _peak(row, -1, 1.0, WIDTH, WIDE)
+        raw_peaks = tl.load(slices + _RAW_PEAK, exist, float("-inf"))
+        raw_top = tl.max(raw_peaks, 0)
+        raw_total = tl.sum(tl.load(slices + _RAW_WEIGHT, exist, 0.0) * tl.exp(raw_peaks - raw_top), 0)
         raw = tl.load(row + scored, scored < WIDTH, float("nan")).to(tl.float32)
         tl.store(out + _LOGPROB, raw - raw_top - tl.log(raw_total))
 
-    temperature = tl.load(settings + _TEMPERATURE).to(tl.float32, bitcast=True)
-    scale = tl.div_rn(1.0, tl.where(temperature > 0, temperature, 1.0))
-    top, token, whole = _peak(row, banned, scale, TOKENS, WIDE)
+    temperature, scale = _temperature(settings)
+    peaks, own_weights = tl.load(slices + _PEAK, exist, float("-inf")), tl.load(slices + _WEIGHT, exist, 0.0)
+    top = tl.max(peaks, 0)
+    token = _first(peaks, top, tl.load(slices + _PEAK_ID, exist, 0.0).to(tl.int32), TOKENS)
     tl.store(out + _ARGMAX, token.to(tl.float32))
+    drops = (peaks - top) * scale
+    whole = tl.sum(own_weights * tl.exp(drops), 0)
     top = tl.where(whole > 0, top, float("nan"))
+    moments = tl.load(slices + _MOMENT, exist, 0.0) + own_weights * drops  # unwritten if no entropy is asked for
+    whole_entropy = tl.log(whole) - tl.sum(tl.where(tl.exp(drops) > 0, tl.exp(drops) * moments, 0.0), 0) / whole
 
     top_k, top_p = tl.load(settings + _TOP_K), tl.load(settings + _TOP_P).to(tl.float32, bitcast=True)
     key = tl.full([], _LOWEST_KEY, tl.int32)
@@ -216,27 +278,27 @@ def _sample(
         shared = whole
         if (top_k > 0) & (tl.load(settings + _TOP_P_FIRST) == 0):
             # Top-p then shares out the weight of exactly k tokens, however many tie with the last.
-            above, _entropy, count = _sums(row, banned, top, scale, _logit_of(key + 1), TOKENS, TILE)
-            shared = above + (top_k - count) * tl.exp((_logit_of(key) - top) * scale)
+            above, _entropy, higher = _sums(row, banned, top, scale, _logit_of(key + 1), TOKENS, TILE)
+            shared = above + (top_k - higher) * tl.exp((_logit_of(key) - top) * scale)
         key = tl.maximum(key, _boundary(row, banned, top, scale, top_p * shared, False, KEY_BITS, TOKENS, NARROW))
     floor, logit = _logit_of(key), top
     if temperature > 0:
-        token = _draw(row, banned, settings, top, temperature, floor, TOKENS, TILE)
+        winners = tl.load(slices + _WINNER, exist, 0.0).to(tl.int32)
+        token = _draw(row, banned, settings, winners, exist & (peaks >= floor), top, floor, TOKENS, TILE)
         logit = tl.load(row + token).to(tl.float32)
     tl.store(out + _TOKEN, token.to(tl.float32))
 
     distribution = tl.load(settings + _DISTRIBUTION)
     read_scale = tl.where(distribution == _UNTEMPERED, 1.0, scale)
     read_floor = tl.where(distribution == _FILTERED, floor, float("-inf"))
-    reshaped, total = (read_scale != scale) | (read_floor > float("-inf")), whole
-    if reshaped | (tl.load(settings + _WANTS_ENTROPY) != 0):
-        read_total, entropy, _count = _sums(row, banned, top, read_scale, read_floor, TOKENS, TILE)
-        total = tl.where(reshaped, read_total, whole)  # so that asking for the entropy moves no confidence
-        tl.store(out + _ENTROPY, entropy)
+    total, entropy = whole, whole_entropy
+    if (read_scale != scale) | (read_floor > float("-inf")):
+        total, entropy, _count = _sums(row, banned, top, read_scale, read_floor, TOKENS, TILE)
+    tl.store(out + _ENTROPY, entropy)
     tl.store(out + _CONFIDENCE, _weight(logit, top, read_scale, read_floor) / total)
     if tl.load(settings + _DRAWN) != 0:
         tl.store(out + _DRAWN_LOGPROB, (logit - top) * scale - tl.log(whole))
-        tl.store(out + _DRAWN_ENTROPY, _sums(row, banned, top, scale, float("-inf"), TOKENS, TILE)[1])
+        tl.store(out + _DRAWN_ENTROPY, whole_entropy)
 
     listed = tl.minimum(tl.load(settings + _BEST), most)
     needed = tl.maximum(listed, 2 * tl.load(settings + _WANTS_MARGIN))
@@ -264,11 +326,14 @@ def _sample(
             tl.store(row + ids, probs.to(row.dtype.element_ty), ids < WIDTH)
 
 
-def sample(logits: Tensor, num_tokens: int, settings: Tensor, best: int) -> Tensor:
-    count, width = logits.shape
+def sample(logits: Tensor, num_tokens: int, settings: Tensor, best: int, tile: SamplerTile | None = None) -> Tensor:
+    (count, width), tile = logits.shape, tile or SamplerTile()
     out = logits.new_empty(count, len(RESULTS) + best * len(BEST), dtype=torch.float32)
-    tiles = (min(triton.next_power_of_2(width), tile) for tile in _TILES)
-    sizes = width, min(num_tokens, width), _KEY_BITS[logits.dtype], *tiles
+    size, narrow = (min(triton.next_power_of_2(width), each) for each in (tile.logits, tile.searched))
+    grid, tokens = (count, triton.cdiv(width, size)), min(num_tokens, width)
     if count:
-        _sample[(count,)](logits, settings, out, best, *sizes, num_warps=16, enable_fp_fusion=True)
+        slices = out.new_empty(*grid, _PER_SLICE.value)
+        _scan[grid](logits, settings, slices, width, tokens, size, num_warps=tile.scan_warps, enable_fp_fusion=True)
+        sizes = width, tokens, _KEY_BITS[logits.dtype], triton.next_power_of_2(grid[1]), size, narrow
+        _sample[(count,)](logits, settings, slices, out, best, *sizes, num_warps=tile.warps, enable_fp_fusion=True)
     return out

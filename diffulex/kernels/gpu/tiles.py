@@ -74,3 +74,14 @@ def for_attention(card: Card, shape: AttentionShape, pool: Pool) -> AttentionTil
         return AttentionTile(64, 16, 8, 3) if card.capability == 90 else AttentionTile(32, 32, 8, 2)
     is_roomy = card.capability in (80, 90, 100) and not pool.scales  # decoding int8 takes registers
     return AttentionTile(64, 64 if is_roomy else 32, 8 if card.capability >= 120 else 4, 3)
+
+
+class SamplerTile(NamedTuple):
+    """One tile must serve any number of rows, since the last bits of a probability depend on it."""
+
+    logits: int = 4096
+    """In a slice."""
+    searched: int = 1024
+    """What the search for a filter's boundary takes at a time. It holds sixteen sums for each."""
+    scan_warps: int = 8
+    warps: int = 16
