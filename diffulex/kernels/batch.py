@@ -42,11 +42,10 @@ class Batch:
     page_table: Tensor
     """[R, W] Each request's pages in order, padded with the scratch page. An entry below 0 is ~ a row of `mixed`."""
     mixed: Tensor | None = None
-    """[P, page_size] The slots of each page that a branch shares only in part with its parent."""
+    """[P, page_size] The slots of each page that a branch shares only in part with its parent. P is at most T."""
     wanted: Tensor = field(metadata={"filler": 0})
     """[N] The rows whose hidden states are wanted, in any order. N may be 0."""
     page_size: int
-    """The pool's, or 1. Then the table lists slots, which lets a branch share any part of a page with its parent."""
     max_keys: int
     """The largest value in `see`."""
     soft: Tensor | None = None
@@ -77,7 +76,7 @@ class Batch:
         """With `rows` rows, as many wanted rows, bounds for `requests` requests, and tables `width` pages wide.
 
         The new rows form one more request, which lives on the scratch page. The page table stops after that request:
-        later ones have no rows, so their pages are never looked up.
+        later ones have no rows, so their pages are never looked up. `mixed` and `soft` are left out.
         """
 
         def grown(tensor: Tensor | None, size: int, filler: int) -> Tensor:
@@ -109,7 +108,7 @@ class Batch:
         """On the host: the request of each of these rows."""
         return self.starts.numpy(force=True).searchsorted(rows, side="right") - 1
 
-    def slots_at(self, owners: Indices, positions: Indices) -> Indices:
+    def slots_at(self, owners: Indices | int, positions: Indices) -> Indices:
         """On the host: where these requests hold these positions."""
         columns, offsets = np.divmod(positions, self.page_size)
         pages = self.page_table.numpy(force=True)[owners, columns]

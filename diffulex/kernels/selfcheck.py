@@ -202,7 +202,7 @@ class Comparison:
                 ours.copy_(theirs)
 
         for owner, (start, _) in enumerate(spans):
-            earlier = batch.slots_at(np.array(owner), np.arange(start))
+            earlier = batch.slots_at(owner, np.arange(start))
             twin_pool.write(0, torch.from_numpy(earlier), self._random(2, shape.kv_heads, start, shape.head_dim))
         level()
         moved = batch.to(self._device)

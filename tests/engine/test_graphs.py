@@ -150,14 +150,14 @@ def test_a_new_pool_drops_the_graphs_of_the_old(runners, replayed):
 
 
 @pytest.mark.filterwarnings("ignore:.*not trained for")
-@pytest.mark.parametrize("kind", ["plain", "branches", "head", "blend"])
+@pytest.mark.parametrize("kind", ["forward", "head", "blend"])
 def test_every_graph_is_checked_before_its_first_use(kind, monkeypatch):
     """Here one kind of graph ignores its inputs."""
     graph = Graphs._graph
 
     def planted(self, key, *how):
         made = graph(self, key, *how)
-        if kind == (key[0] if key[0] != "forward" else "branches" if key[3] == 1 else "plain"):
+        if kind == key[0]:
             made.replay = lambda: None
         return made
 

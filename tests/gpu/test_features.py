@@ -151,7 +151,7 @@ def test_a_seed_draws_the_same_tokens_and_log_probabilities_on_any_device(device
 def test_speculation_changes_no_token(device):
     with on(device, "sdar", speculative_steps=3) as llm:
         assert [ids for ids, *_ in answers(llm)] == [ids for ids, *_ in exact_answers("sdar")]
-        assert any(key[0] == "forward" and key[3] == 1 for key in engine_of(llm).runner.graphs._graphs)
+        assert engine_of(llm).runner.graphs._mixed.any()
 
 
 @pytest.mark.slow

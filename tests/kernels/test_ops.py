@@ -92,7 +92,7 @@ def test_block_causal_attention_after_prefixes(ops, device, block):
     check_attention(ops, device, AttentionShape(heads=4, kv_heads=2, head_dim=16, scale=0.25), batch, pages)
 
 
-def test_a_hidden_key_and_a_table_of_slots(ops, device):
+def test_a_hidden_key_and_pages_of_one_slot(ops, device):
     batch, pages = random_batch([(0, 20), (110, 117), (5, 6)], 1, torch.manual_seed(0))
     batch.blind = torch.randint(-1, 200, batch.see.shape).remainder(batch.see + 1).where(batch.see > 1, -1)
     check_attention(ops, device, AttentionShape(heads=4, kv_heads=2, head_dim=16, scale=0.25), batch, pages)

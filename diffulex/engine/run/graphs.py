@@ -58,12 +58,13 @@ class Graphs:
         # They share their working memory, so whatever passes from one to the next lies outside it.
         self.soft = torch.zeros(self._sizes[-1], head.model.hidden_size, dtype=pool.dtype, device=pool.device)
         self._hidden = torch.zeros_like(self.soft)
+        self._mixed = self.soft.new_zeros(len(self.soft), pool.page_size, dtype=torch.int64)
         self._results = self.soft.new_empty(len(self.soft), len(RESULTS) + _BEST * len(BEST), dtype=torch.float32)
 
     def record_usual(self, adapted: bool, head_is_adapted: bool) -> None:
         """The largest first, so that the others fit in the memory that it took."""
         for size in reversed(self._sizes):
-            self._forward_graph(size, min(size, self._max_requests), self._pool.page_size, adapted)
+            self._forward_graph(size, min(size, self._max_requests), adapted)
             self._head_graph(size, self._head.model.self_conditioned, head_is_adapted)
 
     def hold(self, batch: Batch) -> bool:
@@ -80,7 +81,9 @@ class Graphs:
         """The hidden states of `batch.wanted`, until the next call. The batch is on the host, its soft inputs here."""
         size, spans = self._bucket(max(len(batch.ids), len(batch.wanted))), len(batch.page_table)
         requests = min(size, next(each for i in itertools.count() if (each := self._max_requests << i) >= spans))
-        graph = self._forward_graph(size, requests, batch.page_size, adapted)
+        graph = self._forward_graph(size, requests, adapted)
+        if batch.mixed is not None:
+            _send(batch.mixed, self._mixed)
         packed = self._padded(batch, size, requests, adapted).packed(graph.inputs.is_cuda)
         self._replay(graph, packed, self._hidden[: max(1, len(batch.wanted))])
         return self._hidden[: len(batch.wanted)]
@@ -107,14 +110,14 @@ class Graphs:
         width = -(-self._max_keys // batch.page_size)
         return batch.padded(size, requests + 1, width, self._pool.num_pages * self._pool.page_size)
 
-    def _forward_graph(self, size: int, requests: int, page_size: int, adapted: bool) -> _Graph:
-        if (key := ("forward", size, requests, page_size, adapted)) in self._graphs:
+    def _forward_graph(self, size: int, requests: int, adapted: bool) -> _Graph:
+        if (key := ("forward", size, requests, adapted)) in self._graphs:
             return self._graphs[key]
-        layout = self._padded(Batch.empty(requests, page_size), size, requests, adapted)
+        layout = self._padded(Batch.empty(requests, self._pool.page_size), size, requests, adapted)
         # The functions hold no `self`: a cycle would leave it to the collector when the graphs die.
-        forward, soft, hidden = self._forward, self.soft[:size], self._hidden[:size]
+        forward, soft, mixed, hidden = self._forward, self.soft[:size], self._mixed[:size], self._hidden[:size]
         return self._graph(
-            key, layout.packed, lambda its: hidden.copy_(forward(replace(layout.view_of(its), soft=soft)))
+            key, layout.packed, lambda its: hidden.copy_(forward(replace(layout.view_of(its), soft=soft, mixed=mixed)))
         )
 
     def _head_graph(self, size: int, wants_soft: bool, adapted: bool) -> _Graph:
@@ -136,8 +139,7 @@ class Graphs:
         return self._graphs[key]
 
     def _replay(self, graph: _Graph, inputs: Tensor, result: Tensor) -> None:
-        is_cuda = graph.inputs.is_cuda
-        graph.inputs[: len(inputs)].copy_(inputs.pin_memory() if is_cuda else inputs, non_blocking=True)
+        _send(inputs, graph.inputs)
         if graph.is_checked:
             graph.replay()
         else:
@@ -159,6 +161,10 @@ class Graphs:
                 f"{self._pool.device} in {self._pool.dtype}. Please report this; enforce_eager=True runs without them."
             )
         graph.is_checked = True
+
+
+def _send(inputs: Tensor, buffer: Tensor) -> None:
+    buffer[: len(inputs)].copy_(inputs.pin_memory() if buffer.is_cuda else inputs, non_blocking=True)
 
 
 def _head_inputs(size: int, table: np.ndarray, adapters: Tensor | None) -> Tensor:

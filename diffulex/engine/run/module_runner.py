@@ -8,6 +8,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -99,11 +100,10 @@ class ModuleRunner(Runner):
         """Of the requests that predict something."""
         owners = set(batch.owners(batch.wanted.numpy()).tolist())
         for owner in sorted(owners):
-            rows, size = torch.arange(*batch.starts[owner : owner + 2].tolist()), batch.page_size
-            slots = (batch.page_table[owner, :, None] * size + torch.arange(size)).flatten()
+            rows = torch.arange(*batch.starts[owner : owner + 2].tolist())
             places = batch.anchors[rows]  # a row's anchor is its place, except in a self-conditioned model
             length = max(int(batch.see[rows].max()), int(places.max()) + 1)
-            ids, positions, see, blind = self._inputs[:, slots[:length]].long()
+            ids, positions, see, blind = self._inputs[:, batch.slots_at(owner, np.arange(length))].long()
             yield _Text(ids, positions, see, blind, rows, places)
 
     def _groups(self, texts: list[_Text], most_tokens: int) -> Iterator[list[_Text]]:

@@ -49,7 +49,7 @@ class Probe(Attention):
     def _weights(self, layer: int, queries: Tensor, ask: Ask) -> Tensor:
         batch, pool, shape = self._batch, self._pool, self._pool.shapes[layer]
         places = torch.arange(int(batch.see[ask.rows].max()))
-        slots = batch.page_table[ask.span, places // batch.page_size] * batch.page_size + places % batch.page_size
+        slots = torch.from_numpy(batch.slots_at(ask.span, places.numpy()))
         slots, floors = slots.to(pool.device), torch.from_numpy(batch.floors(shape.window))
         keys = pool.layers[layer][0][:, slots].float()
         if pool.scales:

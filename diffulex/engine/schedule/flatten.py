@@ -43,23 +43,22 @@ def flatten(
             wanted[its] = rows.start + np.searchsorted(span.rows, listed[its] - span.shift)
         if span.draw:
             listed[its] = span.forward.listed
-    if any(span.parent for span in unusual):
-        table, page_size = _table_of_slots(spans, table, page_size), 1
-    columns, see = positions // page_size, _joined([span.see for span in spans])
+    mixed = _branch_off(spans, table, page_size) if any(span.parent for span in unusual) else []
+    see, slots = _joined([span.see for span in spans]), np.full_like(positions, scratch_slot)
     batch = Batch(
         ids=torch.from_numpy(_joined([span.ids for span in spans])),
         positions=torch.from_numpy(positions),
-        slots=torch.from_numpy(
-            np.where(is_stored, (table[owner, columns] - columns) * page_size + positions, scratch_slot)
-        ),
+        slots=torch.from_numpy(slots),
         see=torch.from_numpy(see),
         anchors=torch.from_numpy(np.minimum(positions, anchors[owner])),
         starts=torch.from_numpy(starts),
         page_table=torch.from_numpy(table),
+        mixed=torch.from_numpy(np.stack(mixed)) if mixed else None,
         wanted=torch.from_numpy(wanted),
         page_size=page_size,
         max_keys=int(see.max()),
     )
+    np.copyto(slots, batch.slots_at(owner, positions), where=is_stored)
     _add_turned_and_blind(batch, unusual)
     _add_adapters(batch, unusual)
     return batch, listed, _soft(batch, unusual)
@@ -74,13 +73,21 @@ def _joined(buffers: Iterable[Any]) -> Indices:
     return np.frombuffer(bytearray().join(buffers), np.int64)
 
 
-def _table_of_slots(spans: list[Span], pages: Indices, page_size: int) -> Indices:
-    table, index = slots_of(pages, page_size), {span: count for count, span in enumerate(spans)}
+def _branch_off(spans: list[Span], table: Indices, page_size: int) -> list[Indices]:
+    """Give each branch its parent's row of the table, with its own slots mixed in. Gives the rows of `Batch.mixed`."""
+    index, mixed = {span: count for count, span in enumerate(spans)}, list[Indices]()
     for span, own in zip(spans, table, strict=True):
-        if span.parent is not None:
-            own[:] = table[index[span.parent]]
-            own[np.asarray(span.stored, np.int64)] = span.slots
-    return table
+        if span.parent is None:
+            continue
+        own[:] = table[index[span.parent]]
+        columns, offsets = np.divmod(np.asarray(span.stored, np.int64), page_size)
+        for column in np.unique(columns):
+            page = own[column]
+            slots = mixed[~page].copy() if page < 0 else page * page_size + np.arange(page_size)
+            slots[offsets[columns == column]] = span.slots[columns == column]
+            own[column] = ~len(mixed)
+            mixed.append(slots)
+    return mixed
 
 
 def _add_turned_and_blind(batch: Batch, firsts: dict[Span, int]) -> None:
