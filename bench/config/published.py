@@ -14,7 +14,7 @@ from .settings import OUTPUT_OPTIONS, BenchConfig, origin_of
 
 # Of the engine's own options, the others change nothing but the speed and the rounding.
 _DECISIVE = (
-    *("model_name", "revision", "lora_path", "quantization"),
+    *("model_name", "revision", "lora_path", "quantization", "quantize_activations"),
     *("tokenizer_path", "mask_token_id", "max_model_len", "kv_cache_dtype"),
 )
 _HARMLESS = {

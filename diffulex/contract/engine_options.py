@@ -24,6 +24,9 @@ class WeightOptions(Checked):
     quantization: Literal["int8", "fp8"] | None = option(
         None, "Hold a float checkpoint's matrices in 8 bits. A quantised checkpoint needs no option."
     )
+    quantize_activations: bool | None = option(
+        None, "Round what 8-bit layers multiply to 8 bits too. By default only on a GPU, where the checkpoint asks."
+    )
     kernels: Literal["torch", "triton", "c"] | None = option(
         None, "By default triton on CUDA, else c if it can run, else torch."
     )

@@ -57,7 +57,7 @@ def describe(
 ) -> ModelInfo:
     offers = None
     if isinstance(architecture, ModuleArchitecture):
-        refuse_options(options, "lora_path", "quantization", "kv_cache_dtype")
+        refuse_options(options, "lora_path", "quantization", "quantize_activations", "kv_cache_dtype")
         offers = architecture.offers
     architecture.check_tensor_parallel(options.tensor_parallel_size)
     usual_block = {} if family.block_size is None else {"block_size": family.block_size}

@@ -1,10 +1,14 @@
 """Building a decoder with its weights."""
 
+from collections.abc import Collection
+from dataclasses import replace
+
 import torch
 
-from diffulex.contract.errors import warn
+from diffulex.contract.errors import UsageError, warn
 from diffulex.kernels import Ops
 from diffulex.kernels.formats import Kind
+from diffulex.kernels.linear import multiplied
 from diffulex.loading.checkpoint import Tensors, open_adapter, open_checkpoint
 from diffulex.loading.lora import LoRA
 from diffulex.loading.source import TensorSource, some_of
@@ -24,6 +28,7 @@ def load_model(
     merge_lora: bool = False,
     shard: Shard = WHOLE,
     quantization: Kind | None = None,
+    quantize_activations: bool | None = None,
 ) -> Decoder:
     """Read this rank's share of the checkpoint and its adapter. A tensor that is missing or left over is an error."""
     source = _in_our_names(open_checkpoint(info.location), info.architecture)
@@ -35,6 +40,13 @@ def load_model(
     coded = lost | {name: tensor.coded for name, tensor in adapted.stored.items() if tensor.coded}
     weights = Weights(adapted, torch.device(device), dtype, shard, lora, merge_lora, quantization, coded)
     model = Decoder(info.architecture, weights, ops).eval()
+    if quantize_activations and not _round_activations(model, ("int8", "fp8")):
+        raise UsageError(
+            "quantize_activations needs weights in int8 or fp8. Set quantization too, or load such a checkpoint.",
+            field="quantize_activations",
+        )
+    if quantize_activations is None and info.scheme and weights.device.type == "cuda":
+        _round_activations(model, info.scheme.rounded)
     if weights.expanded and shard.rank == 0:
         size = sum(matrix.nbytes for matrix in weights.expanded.values()) * shard.size
         warn(
@@ -62,6 +74,14 @@ def build_model(
     """`load_model` for weights from anywhere."""
     weights = Weights(source, torch.device(device), dtype, shard, None, merge_lora, quantization)
     return Decoder(architecture, weights, ops).eval()
+
+
+def _round_activations(model: Decoder, kinds: Collection[str]) -> bool:
+    """In the layers' matrices of these kinds, if there are any. The head's rounding would go straight to the logits."""
+    matrices = [matrix for matrix in multiplied(model.layers) if matrix.format.kind in kinds]
+    for matrix in matrices:
+        matrix.format = replace(matrix.format, eight_bit_inputs=True)
+    return bool(matrices)
 
 
 def _in_our_names(source: Tensors, architecture: Architecture) -> Tensors:

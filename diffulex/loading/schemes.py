@@ -48,6 +48,7 @@ def _compressed_tensors(config: ConfigFile) -> Scheme:
         raise config.error("transform_config is set, and such quantized weights are not supported")
     config.section("sparsity_config").expect(format="dense")
     groups, types, blocks, bits, is_foreign = config.section("config_groups"), set[str](), set(), 16, False
+    rounds: dict[str, bool] = {}
     for key, value in groups.values.items():
         if isinstance(value, list):  # The targets of a preset, which only the library knows.
             types, is_foreign = types | {key}, True
@@ -56,6 +57,7 @@ def _compressed_tensors(config: ConfigFile) -> Scheme:
             if format == "dense":
                 raise config.error("the format is dense, so the weights aren't rounded yet. Save them compressed")
             types.add(name := f"{weights.text('type', 'int')}{weights.whole('num_bits', 8)}")
+            rounds[name] = rounds.get(name, True) and _rounds_rows(group.section("input_activations"), name)
             is_foreign |= name not in _FORMATS.get(format, ())
             bits = min(bits, weights.whole("num_bits", 8) if "pack" in format else 8)
             if block := weights.indices("block_structure"):
@@ -65,7 +67,17 @@ def _compressed_tensors(config: ConfigFile) -> Scheme:
             elif (size := weights.whole("group_size", -1, low=-1, nullable=True)) > 0:
                 blocks.add((1, size))
     name = " ".join(["compressed-tensors", " and ".join(sorted(types)) or "K/V"])
-    return Scheme(name, 16, (), config.values) if is_foreign else Scheme(name, bits, tuple(sorted(blocks)))
+    if is_foreign:
+        return Scheme(name, 16, (), config.values)
+    rounded = tuple(kind for kind, theirs in (("int8", "int8"), ("fp8", "float8")) if rounds.get(theirs))
+    return Scheme(name, bits, tuple(sorted(blocks)), rounded=rounded)
+
+
+def _rounds_rows(inputs: ConfigFile, name: str) -> bool:
+    """Whether it asks for this type, in a way that one symmetric scale for each row can stand in for."""
+    if not inputs.values or f"{inputs.text('type', 'int')}{inputs.whole('num_bits', 8)}" != name:
+        return False
+    return name == "float8" or (inputs.flag("symmetric", True) and inputs.values.get("strategy") in ("token", "tensor"))
 
 
 def _choice(config: ConfigFile, key: str, valid: Collection[str]) -> str:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import accumulate, chain
 
@@ -103,7 +104,7 @@ class Weights:
                 if isinstance(place, VectorPlace):
                     length = place.kept.stop - place.kept.start
                     self.copy(name, place.shape, (place.kept,), place.parameter[place.start : place.start + length])
-                elif self._stored_format([place.part]) == place.matrix.format:
+                elif self._stored_format([place.part]) == replace(place.matrix.format, eight_bit_inputs=False):
                     self._transfer(*place)
                 else:
                     self._fill(*place, None)

@@ -52,6 +52,8 @@ class Scheme:
     """The outputs and inputs that share a scale, where that is neither one row nor the whole matrix."""
     foreign: Mapping[str, Any] | None = None
     """The config, if no kernel reads the format, so that compressed-tensors must expand the weights to floats."""
+    rounded: tuple[str, ...] = ()
+    """The kinds of weight, int8 or fp8, whose activations it asks to have rounded to that same kind."""
 
 
 @dataclass(frozen=True, kw_only=True)

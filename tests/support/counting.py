@@ -134,7 +134,7 @@ class MetaEngine:
             self.tokenizer = load_tokenizer(config.model)
         self.config = dataclasses.replace(config, options=dataclasses.replace(config.options, device="meta"))
 
-        def unloaded(info, **how):
+        def unloaded(info, quantize_activations, **how):
             return build_model(info.architecture, _Unread(), **how)
 
         with (

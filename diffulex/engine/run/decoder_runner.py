@@ -44,6 +44,7 @@ class DecoderRunner(Runner):
                 merge_lora=options.pre_merge_lora,
                 shard=shard,
                 quantization=options.quantization,
+                quantize_activations=options.quantize_activations,
             )
             self.ops.pack(self.model)
         if self.device.type == "mps" or (self.device.type == "cuda" and self.ops.name == "triton"):
