@@ -97,6 +97,10 @@ class Ops(ABC):
     def act_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
         """activation(first half) * second half. `gate_up` may be overwritten."""
 
+    def product_in_float32(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """For a float32 matrix, and rows of any dtype."""
+        return matrix.product(x.float())
+
     @abstractmethod
     def route(
         self, logits: Tensor, routing: Routing, bias: Tensor | None = None, gains: Tensor | None = None
@@ -122,8 +126,8 @@ class Ops(ABC):
 
         `frequencies` is [F] float32. `scale` multiplies both cosine and sine.
         """
-        angles = positions[:, None, None].float() * frequencies
-        cos, sin = angles.cos() * scale, angles.sin() * scale
+        angles = positions[:, None, None] * frequencies
+        cos, sin = (angles.cos(), angles.sin()) if scale == 1 else (angles.cos() * scale, angles.sin() * scale)
         return Rotation(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
 
     @abstractmethod

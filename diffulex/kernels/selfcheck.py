@@ -134,6 +134,12 @@ class Comparison:
         self._same("argmax", got[-1, 0], twin[-1, 0], tolerance=0)
         self._same("confidence", got[-1, 1], twin[-1, 1], tolerance=TOLERANCE[torch.float32])
 
+    def product_in_float32(self, rows: int, inputs: int, outputs: int) -> None:
+        layer, x = Linear(self._matrix(outputs, inputs, Format("float32"))), self._random(rows, inputs)
+        self._ops.pack(moved := copy.deepcopy(layer).to(self._device))
+        got = self._ops.product_in_float32(self._there(x), moved.weight)
+        self._same("a router's product", got, layer(x.float()), TOLERANCE[torch.float32])
+
     def route(self, rows: int, count: int, routing: Routing) -> None:
         # No two of a row tie, even in bfloat16.
         ranks = torch.rand(rows, count, generator=self._generator).argsort()
@@ -289,6 +295,8 @@ class Comparison:
         self.sample(vocab_size, vocab_size - 1)
         for count, routing, width, activation, formats, shared in dict.fromkeys(mixtures):
             self.route(5, count, routing)
+            if routing.sigmoid:
+                self.product_in_float32(5, hidden, count)
             for rows in (5, 70):  # Few picks and many take different tiles.
                 self.experts(rows, hidden, width, 3, 2, activation, formats, shared)
                 # All experts at full size would take long.

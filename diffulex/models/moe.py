@@ -57,7 +57,8 @@ class SigmoidRouter(nn.Module):
         self.expert_bias = build.weights.vector(f"{path}.expert_bias", spec.count, torch.float32)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return self.ops.route(self.proj(x.float()), self.routing, self.expert_bias)
+        logits = self.ops.product_in_float32(x, self.proj.weight) if _is_bare(self.proj) else self.proj(x.float())
+        return self.ops.route(logits, self.routing, self.expert_bias)
 
 
 class MixtureOfExperts(nn.Module):
@@ -82,14 +83,18 @@ class MixtureOfExperts(nn.Module):
 
     def _shared_as_expert(self) -> tuple[Matrix, Matrix] | None:
         """The shared expert's matrices, if it can run with the others and nobody could tell from its modules."""
-        if self.shared is None or is_hooked_everywhere() or not are_stock([self.shared], [MLP]):
+        if self.shared is None or not are_stock([self.shared], [MLP]):
             return None
-        gate_up, down = linears = self.shared.gate_up_proj, self.shared.down_proj
-        if not are_stock(linears, [LoRALinear] * 2) or any(
-            each.is_adapted or each.bias is not None for each in linears
-        ):
-            return None
-        return (gate_up.weight, down.weight) if self.experts.are_like(gate_up.weight, down.weight) else None
+        gate_up, down = self.shared.gate_up_proj, self.shared.down_proj
+        can = _is_bare(gate_up) and _is_bare(down) and self.experts.are_like(gate_up.weight, down.weight)
+        return (gate_up.weight, down.weight) if can else None
+
+
+def _is_bare(linear: LoRALinear) -> bool:
+    """Whether calling it does no more than multiply by its matrix."""
+    return (
+        are_stock([linear], [LoRALinear]) and not (is_hooked_everywhere() or linear.is_adapted) and linear.bias is None
+    )
 
 
 def _router(build: Build, path: str, spec: ExpertsSpec) -> SoftmaxRouter | SigmoidRouter:

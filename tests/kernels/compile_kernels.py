@@ -149,6 +149,8 @@ def main():
     attend(ops, half, whole, SDAR, captured=False)
     attend(ops, half, split, GEMMA_SLIDING, window=1024)
     attend(ops, half, whole, GEMMA_FULL)
+    ops.pack(router := Linear(Matrix(256, 2048, Format("float32"))))
+    ops.product_in_float32(torch.zeros(32, 2048, dtype=half), router.weight)
     ops.route(torch.zeros(32, 256), Routing(8, True, True, 2.5, groups=(8, 4)), torch.zeros(256))
     route(ops, half, 1024, "gelu_tanh", GEMMA_EXPERTS)
     multiply(ops, half, 1024, Format("fp8", 128, eight_bit_inputs=True))

@@ -62,6 +62,10 @@ def test_experts(compare, case):
     compare.experts(*case)
 
 
+def test_a_routers_product_is_in_float32(compare):
+    compare.product_in_float32(3, 260, 18)
+
+
 ROUTINGS = {
     "softmax": Routing(3),
     "normalised": Routing(1, normalize=True),
@@ -172,7 +176,7 @@ def test_a_product_split_over_its_inputs_can_be_launched_again(triton_ops, devic
     expected = [layer(x) for x in inputs]
     triton_ops.pack(layer)
     for x, twin in zip(inputs, expected, strict=True):
-        got = layer.weight.layout.product(layer.weight, x, layer.bias, None, ProductTile(16, 32, 32, splits))
+        got = layer.weight.layout.multiply(layer.weight, x, layer.bias, x.dtype, ProductTile(16, 32, 32, splits))
         torch.testing.assert_close(got, twin, atol=1e-4, rtol=1e-4)
 
 

@@ -88,7 +88,7 @@ class Tally(TorchDispatchMode):
             sizes["pool_ptr"] //= named["pool_slots"]
             sizes["pool_ptr"] *= sum(reaches) if name == "_attend" else named["count"]
             sizes.pop("table_ptr", None)
-        if "EXPERTS" in named:
+        if name == "_grouped_product":
             sizes["values_ptr"] //= named["EXPERTS"]
             sizes["values_ptr"] *= min(named["EXPERTS"], len(named["order_ptr"]))
         self.counts.update({self.launches: 1, "bytes": sum(sizes.values())})

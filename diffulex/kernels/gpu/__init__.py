@@ -5,10 +5,11 @@ grow with the batch or the pool are int64. Sizes that change from step to step a
 cause no compilation. Each launch asks for fused multiply-adds, since Triton's default differs between versions.
 """
 
+import torch
 from torch import Tensor, nn
 
 from diffulex.kernels.batch import Batch
-from diffulex.kernels.gpu import pointwise, sampler
+from diffulex.kernels.gpu import pointwise, sampler, tiles
 from diffulex.kernels.gpu.attention import TritonAttention
 from diffulex.kernels.gpu.card import Card
 from diffulex.kernels.gpu.experts import grouped_mlp
@@ -39,6 +40,11 @@ class TritonOps(Ops):
 
     def act_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
         return pointwise.act_mul(gate_up, activation)
+
+    def product_in_float32(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if isinstance(matrix.layout, CodedLayout) and len(x) <= tiles.WIDENED_ROWS:
+            return matrix.layout.multiply(matrix, x, None, torch.float32)
+        return super().product_in_float32(x, matrix)
 
     def route(
         self, logits: Tensor, routing: Routing, bias: Tensor | None = None, gains: Tensor | None = None

@@ -100,7 +100,7 @@ def accumulate(
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
     """[m, n] float32: the matrix's [m, 1] `outputs` times the [1, n] rows at `x_ptr`, over these steps of DEPTH."""
-    dtype: tl.constexpr = x_ptr.dtype.element_ty
+    dtype: tl.constexpr = tl.float32 if KIND == "float32" else x_ptr.dtype.element_ty
     GROUPS: tl.constexpr = INPUTS // GROUP
     if dtype.primitive_bitwidth == 8:
         values_ptr = values_ptr.to(x_ptr.dtype)
@@ -131,10 +131,10 @@ def accumulate(
                 wide: tl.constexpr = dtype if scales.dtype == dtype else tl.float32
                 weights = weights.to(wide) * _spread((scales.to(tl.float32) * factor).to(wide), DEPTH)
         if LATE and GROUPS > 1:
-            part = tl.dot(weights.to(dtype), x, input_precision="ieee", out_dtype=sums)
+            part = tl.dot(weights.to(dtype), x.to(dtype), input_precision="ieee", out_dtype=sums)
             total += part.to(tl.float32) * tl.load(scales_ptr + groups).to(tl.float32)
         else:  # Hopper sums fp8 products with few bits, so each step's sum is added in float32.
-            total = tl.dot(weights.to(dtype), x, total, "ieee", max_num_imprecise_acc=DEPTH, out_dtype=sums)
+            total = tl.dot(weights.to(dtype), x.to(dtype), total, "ieee", max_num_imprecise_acc=DEPTH, out_dtype=sums)
     if LATE and GROUPS == 1:
         total = total.to(tl.float32) * tl.load(scales_ptr + outputs).to(tl.float32)
     return total * factor if LATE else total
@@ -258,13 +258,18 @@ class CodedLayout(Layout):
     def __init__(self, card: Card, device: torch.device) -> None:
         self._card = card
         self._arrivals = torch.zeros(4096, dtype=torch.int32, device=device)
+        """For each tile, how many of the programs that share it are done. Every launch leaves zeros."""
 
-    def product(
-        self, matrix: Matrix, x: Tensor, bias: Tensor | None, expert: int | None, tile: tiles.ProductTile | None = None
-    ) -> Tensor:
+    def product(self, matrix: Matrix, x: Tensor, bias: Tensor | None, expert: int | None) -> Tensor:
         if matrix.is_plain(x.dtype) or expert is not None:
             return super().product(matrix, x, bias, expert)
-        out = x.new_empty(len(x), matrix.outputs)
+        return self.multiply(matrix, x, bias, x.dtype)
+
+    def multiply(
+        self, matrix: Matrix, x: Tensor, bias: Tensor | None, dtype: torch.dtype, tile: tiles.ProductTile | None = None
+    ) -> Tensor:
+        """With our kernel, into this dtype."""
+        out = x.new_empty(len(x), matrix.outputs, dtype=dtype)
         if not len(x):
             return out
         tile = tile or tiles.for_product(self._card, matrix, len(x), x.dtype)

@@ -15,6 +15,8 @@ from diffulex.kernels.pool import AttentionShape, Pool
 
 ELEMENTS = 1024
 """What a program of a kernel without products takes at a time."""
+WIDENED_ROWS = 512
+"""Up to so many, our product widens its rows to float32 as it reads them. More repay a launch for that, and cuBLAS."""
 
 
 class ProductTile(NamedTuple):
@@ -41,7 +43,7 @@ def for_experts(card: Card, matrix: Matrix, picks: int, dtype: torch.dtype) -> P
 
 
 def _for_rows(card: Card, matrix: Matrix, rows: int, dtype: torch.dtype) -> ProductTile:
-    if dtype == torch.float32 or card.capability < 80:  # no tensor cores
+    if dtype == torch.float32 or matrix.format.kind == "float32" or card.capability < 80:  # no tensor cores
         return ProductTile(min(rows, 32), 32, 32)
     format = matrix.format
     depth = 128 if not format.is_float and matrix.inputs % 128 == 0 else 64
