@@ -1,52 +1,23 @@
 """The model families, and how a config selects one."""
 
 import dataclasses
+import importlib
+import pkgutil
 import re
 from types import MappingProxyType
 
 from diffulex.contract.errors import UsageError, unknown
 from diffulex.models.config_file import ConfigFile
-from diffulex.models.families.a2d import A2D, A2D_LLAMA, A2D_QWEN2
-from diffulex.models.families.diffusion_gemma import DIFFUSION_GEMMA
-from diffulex.models.families.dream import DIFFUCODER, DREAM, DREAM_REASONER
-from diffulex.models.families.fast_dllm_v2 import FAST_DLLM_V2
-from diffulex.models.families.llada import LLADA
-from diffulex.models.families.llada2 import LLADA2
-from diffulex.models.families.llada_moe import LLADA_MOE
 from diffulex.models.families.llama import LLAMA
-from diffulex.models.families.masked_lm import MASKED_LM, MODERNBERT, is_masked_lm
-from diffulex.models.families.nemotron import NEMOTRON_DIFFUSION
+from diffulex.models.families.masked_lm import MASKED_LM, is_masked_lm
 from diffulex.models.families.qwen import QWEN2, QWEN3
-from diffulex.models.families.sdar import SDAR, SDAR_MOE
-from diffulex.models.families.stable_diffcoder import STABLE_DIFFCODER
-from diffulex.models.families.wedlm import WEDLM
 from diffulex.models.family import Family
 from diffulex.plugins import registry
 
-_ALL = (
-    A2D,
-    A2D_LLAMA,
-    A2D_QWEN2,
-    DIFFUCODER,
-    DIFFUSION_GEMMA,
-    DREAM,
-    DREAM_REASONER,
-    FAST_DLLM_V2,
-    LLADA,
-    LLADA2,
-    LLADA_MOE,
-    LLAMA,
-    MASKED_LM,
-    MODERNBERT,
-    NEMOTRON_DIFFUSION,
-    QWEN2,
-    QWEN3,
-    SDAR,
-    SDAR_MOE,
-    STABLE_DIFFCODER,
-    WEDLM,
-)
-FAMILIES = MappingProxyType({family.name: family for family in _ALL})
+_FILES = [importlib.import_module(f"{__name__}.{file.name}") for file in pkgutil.iter_modules(__path__)]
+_ALL = {each.name: each for file in _FILES for each in vars(file).values() if isinstance(each, Family)}
+FAMILIES = MappingProxyType(dict(sorted(_ALL.items())))
+"""Every one that a file of this folder declares."""
 _WRAPPER = re.compile(r"OptimizedModule$|PeftModel|LoraModel$|\w*DataParallel$|DeepSpeedEngine$|CheckpointWrapper$")
 _OF_DIFFUSION = re.compile(r".*(mask|diffusion|bidirectional).*|block_(size|length)|bd_size|dlm_.*")
 
@@ -96,7 +67,7 @@ def check_autoregressive(family: Family, config: ConfigFile, generation: ConfigF
     signs |= {"is_causal"} if ("is_causal", False) in settings else set()
     signs |= {f"the class {name}" for name in _own_classes(config) - {*family.architectures}}
     model_type = config.text("model_type", "")
-    if any(model_type in other.model_types for other in _ALL if other.strategies != family.strategies):
+    if any(model_type in other.model_types for other in FAMILIES.values() if other.strategies != family.strategies):
         signs.add(f"the model_type {model_type}")
     if signs:
         raise UsageError(

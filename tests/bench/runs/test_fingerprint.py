@@ -254,7 +254,9 @@ def test_a_module_is_known_by_the_weights_that_its_function_loads(bench, monkeyp
     assert "the module's files (weights)" in bench.error("eval.resume=.")
 
 
-FAMILY = "from dataclasses import replace\nfrom diffulex.models.families import SDAR\nimport part\nOWN = replace(SDAR)"
+FAMILY = (
+    "from dataclasses import replace\nfrom diffulex.models.families.sdar import SDAR\nimport part\nOWN = replace(SDAR)"
+)
 
 
 def test_a_moved_run_resumes_from_anywhere_and_takes_its_files_from_new_places(bench, task, monkeypatch):
