@@ -47,10 +47,9 @@ ENTRY_POINTS = {
 """The few lines behind `python -m`, which call the command line."""
 NEED_COMPAT = {
     ("server.app", "compat.server_routes"),
-    ("bench.config", "compat.configs"),
     ("bench.runs.execute", "compat.result_files"),
 }
-"""Routes, files and configs that take the original Diffulex's names."""
+"""Routes and files that take the original Diffulex's names."""
 
 
 def sources():

@@ -1,7 +1,7 @@
 """From a recipe or a file, and overrides, to the runs that they ask for."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from .overrides import REMOVED, Globbed, expand, key_of, values_of
 from .placement import Job, launcher_option
 from .project import Project
 from .saved import matched, saved_launcher, saved_points
-from .settings import COMMAND_LINE, OUTPUT_OPTIONS, BenchConfig
+from .settings import OUTPUT_OPTIONS, BenchConfig
 
 DEFAULT_RECIPE = "demo"
 
@@ -34,9 +34,12 @@ def load_points(
     *,
     config_dir: str | None = None,
     config_name: str | None = None,
-    keep_hydra: bool = False,
+    translate: Callable[[Project, Mapping[str, Any]], BenchConfig] | None = None,
 ) -> list[BenchConfig]:
-    """One config for each point of a sweep, or just one. `flags` are overrides that have been parsed already."""
+    """One config for each point of a sweep, or just one. `flags` are overrides that have been parsed already.
+
+    A `config` file without `format:` is another program's, and goes to `translate` with a point's overrides.
+    """
     setup_globals()  # Hydra's resolvers
     words, flags = list(overrides), dict(flags or {})
     folder = None if config_dir is None else Path(config_dir).expanduser()
@@ -47,7 +50,8 @@ def load_points(
     saved = saved_points(root) if root and config is None and config_name is None else {}
     paths = list(saved) or [_find(config, config_name, folder)]
     projects = [Project(path, folder, _typed("hydra.searchpath", words)) for path in paths]
-    is_ours = "format" in projects[0].document or config is None
+    translate = None if "format" in projects[0].document or config is None else translate
+    is_ours = translate is None
     if root and is_ours and "hydra/launcher" not in map(key_of, words) and (launcher := saved_launcher(root)):
         words.append(f"hydra/launcher={launcher_option(launcher)}")
     shown: set[str] = set()
@@ -67,13 +71,13 @@ def load_points(
     for number, (typed, swept) in enumerate(asked):
         if clash := next((key for key in swept if key.removeprefix("eval.") in OUTPUT_OPTIONS), None):
             raise UsageError(f"{clash} can't be swept: a sweep has one folder.")
-        job = Job(len(points), _task_words(words, swept), multirun, launches, keep_hydra)
+        job = Job(len(points), _task_words(words, swept), multirun, launches)
         project, values = projects[number if saved else 0], flags | typed
         texts = (flags.keys() - typed.keys()) | {"eval.resume"}  # its folder was opened before any setting was known
         strategy = values.get("engine.decoding_strategy", values.get("strategy"))
         try:
             with noted(shown) as warnings:
-                point = compose(project, values, texts, job) if is_ours else _translate(project, values)
+                point = translate(project, values) if translate else compose(project, values, texts, job)
                 if isinstance(strategy, Globbed):
                     engine_settings(point.model, point.engine, point.origins)
             points.append(dataclasses.replace(point, swept=swept, warnings=(*point.warnings, *warnings)))
@@ -140,11 +144,3 @@ def _find(config: str | None, config_name: str | None, folder: Path | None) -> P
     raise (
         UsageError(f"{path} doesn't exist.") if path.suffix or len(path.parts) > 1 else unknown("recipe", config, names)
     )
-
-
-def _translate(project: Project, overrides: Mapping[str, Any]) -> BenchConfig:
-    from diffulex.compat.configs import translate
-
-    if "defaults" in project.document or any(value is REMOVED for value in overrides.values()):
-        raise UsageError(f"{project.path} has no `format: 1`. It is read as the original's, without defaults or ~key.")
-    return translate(project.document, overrides, project.origins | dict.fromkeys(overrides, COMMAND_LINE))

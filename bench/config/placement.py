@@ -30,7 +30,6 @@ class Job:
     multirun: bool = False
     launches: bool = False
     """A launcher in a file is for sweeps only, as in Hydra."""
-    keeps_hydra: bool = False
 
 
 @contextmanager
@@ -57,7 +56,7 @@ def placement_of(composed: DictConfig, origins: Mapping[str, str], job: Job) -> 
     for key in ("job.chdir", "job.env_set", "callbacks"):
         if OmegaConf.select(hydra, key):
             warn(f"hydra.{key} has no effect in `diffulex bench`.")
-    written: Any = OmegaConf.to_container(hydra, enum_to_str=True) if job.keeps_hydra else None
+    written: Any = OmegaConf.to_container(hydra, enum_to_str=True)
     key, other = ("hydra.sweep.dir", "hydra.run.dir")[:: 1 if job.multirun else -1]
     if key not in origins and origins.get(other) == COMMAND_LINE:
         warn(f"{other} has no effect {'with' if job.multirun else 'without'} -m. Use {key}.")

@@ -4,17 +4,15 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from omegaconf.errors import OmegaConfBaseException
 
+from diffulex.config import Config, resolve_config
 from diffulex.contract.engine_options import EngineOptions
 from diffulex.contract.errors import DiffulexWarning, UsageError, unknown
 from diffulex.contract.options import Checked, option, options_of
-
-if TYPE_CHECKING:
-    from diffulex.config import Config
-    from diffulex.profiler import ProfilerOptions
+from diffulex.profiler import ProfilerOptions
 
 COMMAND_LINE = "command line"
 
@@ -93,7 +91,7 @@ class Placement:
     launcher: Mapping[str, Any] | None = None
     """The settings of a launcher plug-in, or None to run in this process."""
     written: Mapping[str, Any] | None = None
-    """The whole section, unresolved, if it was asked for."""
+    """The whole section, unresolved."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,7 +107,7 @@ class BenchConfig:
     swept: Mapping[str, Any] = field(default_factory=dict)
     """In a sweep, the overrides that set this point apart. An option that its strategy lacks is not among them."""
     warnings: tuple[str, ...] = ()
-    profiler: "ProfilerOptions | None" = None
+    profiler: ProfilerOptions | None = None
     placement: Placement = Placement()
     published: Mapping[str, Any] | None = None
     """The config's published score, and how this run differs from the one that gave it."""
@@ -136,10 +134,8 @@ def strategy_options_in(engine: Mapping[str, Any]) -> list[str]:
     return [name for name in engine if name not in ("model_path", "decoding_strategy", *options_of(EngineOptions))]
 
 
-def effective_engine(model: str, options: Mapping[str, Any], origins: Mapping[str, str]) -> "Config":
+def effective_engine(model: str, options: Mapping[str, Any], origins: Mapping[str, str]) -> Config:
     """An early look at what the checkpoint makes of the options. The warnings come when the run is planned."""
-    from diffulex.config import resolve_config  # it loads PyTorch, which most mistakes need not wait for
-
     with warnings.catch_warnings(action="ignore", category=DiffulexWarning):
         try:
             return resolve_config(model, options, local=False)

@@ -4,9 +4,13 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from diffulex.bench.analysis.explain import explain
+from diffulex.bench.config import load_points
 from diffulex.bench.config.settings import EvalOptions
+from diffulex.bench.config.show import show
 from diffulex.cli import flags
 from diffulex.compat.bench_flags import add_original_flags
+from diffulex.compat.configs import translate
 from diffulex.console.terminal import printable
 from diffulex.contract.errors import UsageError, unknown
 from diffulex.contract.options import options_of
@@ -18,16 +22,12 @@ def main(argv: list[str]) -> int:
     if mistyped := [word.partition("=")[0] for word in words if word.startswith("-")]:
         raise unknown("flag", mistyped[0], parser._option_string_actions)
     if args.explain is not None:
-        from diffulex.bench.analysis.explain import explain
-
         print(printable(explain(args.explain.expanduser(), args.sample or 0)))
         return 0
     if args.sample is not None:
         raise UsageError("--sample goes with --explain RUN_FOLDER.")
     if args.cfg is None and (args.package is not None or args.resolve):
         raise UsageError("--package and --resolve go with --cfg job.")
-    from diffulex.bench.config import load_points
-
     flagged = {key: _value(key, value) for key, value in vars(args).items() if key.startswith(("engine.", "eval."))}
     if args.rescore is not None:
         from diffulex.bench.runs.session import rescore
@@ -36,10 +36,8 @@ def main(argv: list[str]) -> int:
             raise UsageError("--rescore takes a run's own config, and only eval options beside it.")
         return rescore(args.rescore.expanduser(), words, flagged)
     where = {"config_dir": args.config_dir, "config_name": args.config_name}
-    points = load_points(args.config, words, args.multirun, flagged, **where, keep_hydra=args.cfg in ("hydra", "all"))
+    points = load_points(args.config, words, args.multirun, flagged, **where, translate=translate)
     if args.cfg is not None:
-        from diffulex.bench.config.show import show
-
         print(printable(show(points, args.cfg, args.package)), end="")
         return 0
     from diffulex.bench.runs.session import run  # only now, so that a mistake in the config doesn't wait for lm-eval

@@ -80,8 +80,9 @@ def parse_with_engine(
     model, options = default_model, {}
     if (config := config_flag.parse_known_args(argv)[0].config) is not None:
         from diffulex.bench.config import load_points
+        from diffulex.compat.configs import translate
 
-        recipe, *others = load_points(config)
+        recipe, *others = load_points(config, translate=translate)
         if others:
             raise UsageError(f"{config} holds a sweep, which only `diffulex bench` can run.")
         model, options = recipe.model, dict(recipe.engine)

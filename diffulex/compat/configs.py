@@ -6,6 +6,8 @@ from typing import Any
 
 import yaml
 
+from diffulex.bench.config.overrides import REMOVED
+from diffulex.bench.config.project import Project
 from diffulex.bench.config.settings import COMMAND_LINE, BenchConfig, EvalOptions, located
 from diffulex.compat import names
 from diffulex.compat.options import ORIGINAL_DEFAULT, Translation, flattened, report_ignored
@@ -26,11 +28,13 @@ TASK_SETTINGS = {"max_tokens": 8192, "temperature": 0}
 """What each of these tasks sets."""
 
 
-def translate(document: Mapping[str, Any], overrides: Mapping[str, Any], origins: Mapping[str, str]) -> BenchConfig:
-    """`overrides` and `origins` go by dotted keys."""
-    places = _places(origins, overrides)
+def translate(project: Project, overrides: Mapping[str, Any]) -> BenchConfig:
+    """`overrides` go by dotted keys."""
+    if "defaults" in project.document or any(value is REMOVED for value in overrides.values()):
+        raise UsageError(f"{project.path} has no `format: 1`. It is read as the original's, without defaults or ~key.")
+    places = _places(project.origins, overrides)
     try:
-        written, typed = _sections(document), _overridden(overrides)
+        written, typed = _sections(project.document), _overridden(overrides)
         places |= {f"{section}.{key}": COMMAND_LINE for section in _SECTIONS for key in typed[section]}
         engine = written["engine"] | typed["engine"]
         if not isinstance(model := engine.pop("model_path", None), str) or not model:

@@ -11,6 +11,7 @@ import yaml
 
 from diffulex import Diffulex, SamplingParams
 from diffulex.bench.config import load_points
+from diffulex.compat.configs import translate
 from diffulex_bench.main import main
 from support import MASK, OUTSIDE_DATA, adapter, checkpoint
 from support.bench import DEMO_DATA, lines, samples, summary, untimed
@@ -61,7 +62,7 @@ def test_the_originals_own_files_load_unchanged_and_run(bench, name):
     written = yaml.safe_load(file.read_text())["engine"]
     assert sorted(path.stem for path in SHIPPED.glob("*.yml")) == sorted(TWELVE)
     with pytest.warns(UserWarning) as caught:
-        assert load_points(str(file))[0].model == written["model_path"]
+        assert load_points(str(file), translate=translate)[0].model == written["model_path"]
     assert sum("have no effect" in str(each.message) for each in caught) == 1
 
     if golden is None:
