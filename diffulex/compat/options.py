@@ -31,7 +31,7 @@ def accept_original(model: str, options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def from_original(model: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Options that are left out get the original's defaults."""
+    """The keyword arguments of `Diffulex` for options in the original's meaning. Ours may be among them."""
     translation = Translation(model, flattened(options))
     report_ignored(translation.ignored)
     return translation.options

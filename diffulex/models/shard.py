@@ -18,10 +18,6 @@ class Shard:
     group: Any = None
     """A torch.distributed process group. None is the default one."""
 
-    def __post_init__(self) -> None:
-        if not 0 <= self.rank < self.size:
-            raise ValueError(f"There is no rank {self.rank} among {self.size}.")
-
     def span(self, total: int) -> slice:
         """This rank's part of `total` items. The parts differ in length by at most one."""
         return slice(total * self.rank // self.size, total * (self.rank + 1) // self.size)

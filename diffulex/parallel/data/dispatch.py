@@ -18,7 +18,7 @@ from diffulex.contract.outputs import Output, Stats
 from diffulex.engine.run.keeper import Change, Update
 from diffulex.engine.schedule.job import Job
 from diffulex.engine.schedule.waiting import Waiting
-from diffulex.parallel.data.link import Link
+from diffulex.parallel.data.link import RayLink
 from diffulex.parallel.data.messages import Abort, Command, Conclude, Configure, Prepare, Progress, Report
 from diffulex.parallel.data.tracked import Tracked
 from diffulex.parallel.devices import for_process
@@ -64,7 +64,7 @@ class _Replica:
 class Replicas:
     """The replicas run on by themselves. Outputs change only in `step` and `abort`, as with a single engine."""
 
-    def __init__(self, config: Config, tokenizer: Any, link: Link) -> None:
+    def __init__(self, config: Config, tokenizer: Any, link: RayLink) -> None:
         self._link = link
         self._replicas = [_Replica(index) for index in range(config.options.data_parallel_size)]
         self._requests: dict[int, Tracked] = {}

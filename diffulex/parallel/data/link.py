@@ -8,7 +8,6 @@ import socket
 import threading
 import weakref
 from queue import SimpleQueue
-from typing import Protocol
 
 from diffulex.config import Config
 from diffulex.contract.errors import UsageError
@@ -20,15 +19,6 @@ Mail = tuple[int, bytes | Failure]
 
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 """Despite the name, on any system: Ray takes 127.0.0.1 for its address, and doesn't look for a route to the outside."""
-
-
-class Link(Protocol):
-    mail: "SimpleQueue[Mail]"
-
-    def send(self, index: int, message: bytes) -> None:
-        """It doesn't block, and keeps the order."""
-
-    def close(self) -> None: ...
 
 
 class RayLink:
@@ -52,6 +42,7 @@ class RayLink:
         threading.Thread(target=_read, args=(child, self.mail, options.data_parallel_size), daemon=True).start()
 
     def send(self, index: int, message: bytes) -> None:
+        """It doesn't block, and keeps the order."""
         self._outgoing.put((index, message))
 
     def close(self) -> None:
