@@ -8,6 +8,7 @@ __path__ = extend_path(__path__, __name__)
 
 from diffulex.contract.errors import DiffulexWarning, UsageError
 from diffulex.contract.facts import Need
+from diffulex.contract.layers import FoldedAttention, FreshRows, KeptKeys, Plane
 from diffulex.contract.options import option
 from diffulex.contract.outputs import Output, Stats
 from diffulex.contract.params import SamplingParams
@@ -22,10 +23,14 @@ __all__ = [
     "DiffulexWarning",
     "Drawn",
     "Embeds",
+    "FoldedAttention",
     "Forward",
+    "FreshRows",
     "Hook",
+    "KeptKeys",
     "Need",
     "Output",
+    "Plane",
     "Prediction",
     "SamplingParams",
     "Sequence",

@@ -15,7 +15,7 @@ from diffulex import Diffulex, Strategy
 from diffulex.contract.engine_options import EngineOptions
 from diffulex.contract.facts import ModelFacts
 from diffulex.contract.options import Option, options_of
-from diffulex.contract.outputs import Activations, Outputs
+from diffulex.contract.outputs import Activations, Divergence, Outputs
 from diffulex.contract.sequence import Sample, Write
 from diffulex.plugins import registry
 
@@ -28,7 +28,7 @@ MODULES = (
     "diffulex.check",
     "diffulex.trace",
 )
-HANDED_OUT = (Outputs, Sample, Activations, Write, ModelFacts)
+HANDED_OUT = (Outputs, Sample, Activations, Divergence, Write, ModelFacts)
 INTERNAL = {
     "Sequence.__init__",
     "Sequence.observe",

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 Score = Literal["confidence", "margin", "entropy", "position"]
 """What `best` can rank positions by."""
+_LAST_NOISE_LEVEL = 1e-3
 
 
 @functools.lru_cache(maxsize=256)
@@ -44,6 +45,24 @@ def best(prediction: Prediction, positions: Iterable[int], count: int = 1, score
 def quota(size: int, steps: int, step: int) -> int:
     """How many of `size` positions step number `step` of `steps` writes. Earlier steps take the remainder."""
     return size // steps + (step < size % steps)
+
+
+@functools.lru_cache(maxsize=256)
+def schedule(masks: int, steps: int, first: int = 0) -> tuple[int, ...]:
+    """How many of `masks` positions each step from `first` on writes, under Dream's linear noise. Some write none.
+
+    Going from noise level t to s writes the share 1 - s / t of the masks that are left, and the last step writes all.
+    """
+    import numpy as np
+    import torch
+
+    # In float32, as the authors compute it: the counts are rounded down, so the last bit can matter.
+    levels = torch.linspace(1, _LAST_NOISE_LEVEL, steps + 1, dtype=torch.float32).numpy()
+    counts = []
+    for share in (1 - levels[1:] / levels[:-1])[first:-1]:
+        counts.append(int(np.float32(masks) * share))
+        masks -= counts[-1]
+    return *counts, masks
 
 
 def guide(logits: "Tensor", scale: float) -> "Tensor":

@@ -66,10 +66,10 @@ class Sampler:
     def predictions(self, draws: Sequence[Draw], results: np.ndarray, embeddings: Tensor | None) -> list[Prediction]:
         # Every draw takes its share of these two in turn: zip stops at the last position without reading further.
         tokens, confidences = iter(_column(results, "token")), iter(_column(results, "confidence"))
-        predictions = [*map(object.__new__, [Prediction] * len(draws))]  # the other parts are made when they are read
-        for draw, prediction in zip(draws, predictions, strict=True):
-            prediction.token = dict(zip(draw.positions, tokens))  # noqa: B905
-            prediction.confidence = dict(zip(draw.positions, confidences))  # noqa: B905
+        predictions = [
+            Prediction(dict(zip(draw.positions, tokens)), dict(zip(draw.positions, confidences)))  # noqa: B905
+            for draw in draws
+        ]
         if not any([draw.has_extras for draw in draws]):  # noqa: C419
             return predictions
         counts = [len(draw.positions) for draw in draws]

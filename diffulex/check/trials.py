@@ -16,6 +16,7 @@ from diffulex.config import Config, resolve_config
 from diffulex.contract.errors import DiffulexWarning
 from diffulex.contract.params import SamplingParams
 from diffulex.engine.engine import Engine
+from diffulex.engine.planes import Planes
 from diffulex.engine.run.decoder_runner import DecoderRunner
 from diffulex.engine.schedule.intake import Intake
 from diffulex.engine.schedule.request import Request
@@ -72,8 +73,9 @@ class _Trials:
         cases = self._cases()
         alone = [self._run_alone(case) for case in cases]
         yield f"{self._model}: alone"
-        courses = [request.course for request in alone]
-        longest = max(each.strategy.extent(each.seq) + each.strategy.branch_rows(each.seq) for each in courses)
+        strategy, planes = self._config.strategy(), Planes(self._configured(page_size=1))
+        sizes = [(strategy.extent(it.course.seq), strategy.branch_rows(it.course.seq)) for it in alone]
+        longest = max(extent + rows + sum(planes.pages(strategy.planes, extent).values()) for extent, rows in sizes)
         trials: dict[str, tuple[list[Case], dict[str, Any]]] = {
             "in one batch": (cases[::-1], {"enable_prefix_caching": False}),
             "with split spans": (cases, {"enable_prefix_caching": False, "page_size": 3, "max_num_batched_tokens": 7}),
@@ -95,6 +97,14 @@ class _Trials:
         for name, (chosen, settings) in trials.items():
             self._run(name, chosen, **settings)
             yield f"{self._model}: {name}"
+        if strategy.swaps:  # its tokens may change then, but it must go on without what it has lost
+            unknown = [Case(case.prompt, case.params) for case in cases[:2]]
+            self._run(name := "after a change to the model", unknown, _twice_a_step(), may_swap=False)
+            yield f"{self._model}: {name}"
+
+    def _configured(self, **settings: Any) -> Config:
+        options = dataclasses.replace(self._config.options, **{"num_pages": 4096, **settings})
+        return dataclasses.replace(self._config, options=options)
 
     def _cases(self) -> list[Case]:
         """Prompts that end inside a block and on its edge. They share a start, and one quotes the mask and the EOS."""
@@ -114,9 +124,10 @@ class _Trials:
             *([Case(gapped, dataclasses.replace(greedy, max_tokens=gapped.count(None)))] if fills_holes else []),
         ]
 
-    def _run(self, trial: str, cases: list[Case], disturb: Disturbance | None = None, **settings: Any) -> list[Request]:
-        options = dataclasses.replace(self._config.options, **{"num_pages": 4096, **settings})
-        engine = Engine(dataclasses.replace(self._config, options=options), self._tokenizer, self._runner)
+    def _run(
+        self, trial: str, cases: list[Case], disturb: Disturbance | None = None, may_swap: bool = True, **settings: Any
+    ) -> list[Request]:
+        engine = Engine(self._configured(**settings), self._tokenizer, self._runner)
         intake = Intake(engine.config, self._tokenizer, engine.num_pages, itertools.count())
         for case in cases:
             job = intake(case.prompt, case.params)
@@ -128,7 +139,7 @@ class _Trials:
         while engine.requests:
             for index, request in enumerate(requests):
                 if disturb and request in engine.scheduler.running and disturb(index, request):
-                    engine.scheduler.preempt(request)
+                    engine.scheduler.preempt(request, may_swap)
             for output in engine.step()[0]:
                 if output.is_finished:
                     self._check_outcome(trial, cases[output.req_id], requests[output.req_id])

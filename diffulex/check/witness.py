@@ -60,6 +60,10 @@ class Witness(Strategy[Watched]):
     def needs_shift(self) -> bool:  # type: ignore[override]
         return self.inner.needs_shift
 
+    @property
+    def swaps(self) -> bool:  # type: ignore[override]
+        return self.inner.swaps
+
     def extent(self, seq: Sequence) -> int:
         return self.inner.extent(seq)
 

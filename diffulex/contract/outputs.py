@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from diffulex.contract import original
 from diffulex.contract.sequence import Sample, Write
@@ -11,6 +11,17 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 FinishReason = Literal["eos", "length", "stop", "max_nfe", "repetition", "aborted", "error"]
+
+
+class Divergence(NamedTuple):
+    """How far one step's forward was from the exact one, over the positions that it predicted."""
+
+    step: int
+    """The strategy's step, counted from 1."""
+    kl: float
+    """The mean KL divergence of the exact distribution from the step's, in nats."""
+    agreement: float
+    """The share of the positions whose likeliest token is the same."""
 
 
 @dataclass(eq=False)
@@ -52,7 +63,7 @@ class Output:
     max_tokens: int = field(default=0, repr=False)
     """As requested. A request that ends with "length" short of it has met `max_model_len`."""
     positions_computed: int = field(default=0, repr=False)
-    """The rows that the model ran for it, rebuilds included."""
+    """The rows that the model ran for it, rebuilds included. One that skips layers counts in part."""
     cached_tokens: int = field(default=0, repr=False)
     """Positions whose K/V came from the prefix cache before the first forward."""
     draft_ids: list[int | None] = field(default_factory=list, repr=False)
@@ -75,6 +86,10 @@ class Output:
     """If the request has holes or a suffix, all of its ids, with None for each position of the answer."""
     activations: list[Activations] | None = field(default=None, repr=False, compare=False)
     """Under `output_hidden_states` or `output_attentions`, once it has ended: one for each step."""
+    divergences: list[Divergence] | None = field(default=None, repr=False, compare=False)
+    """Under `compare_exact`, one for each step."""
+    counters: dict[str, float] = field(default_factory=dict, repr=False)
+    """What the strategy counted with `Sequence.count`."""
 
     @property
     def completion_ids(self) -> list[int]:

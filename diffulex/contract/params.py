@@ -7,7 +7,7 @@ from typing import Any
 from diffulex.contract.errors import UsageError
 from diffulex.contract.options import Checked, option
 
-PYTHON_ONLY = ("trace", "output_hidden_states", "output_attentions", "max_activations_gib")
+PYTHON_ONLY = ("trace", "output_hidden_states", "output_attentions", "max_activations_gib", "compare_exact")
 """The fields whose results have no place in an HTTP answer or on a terminal."""
 
 
@@ -40,6 +40,9 @@ class SamplingParams(Checked):
     )
     output_attentions: bool | Sequence[int] = option(False, "Keep these layers' attention weights, or all layers'.")
     max_activations_gib: float = option(2.0, "Most memory for the hidden states and attention weights.", low=0)
+    compare_exact: bool = option(
+        False, "Run the exact forward beside each approximate one, and record how they differ."
+    )
     decoding_strategy: str | type | None = option(None, "A strategy for this request, in place of the engine's.")
     decoding_options: Mapping[str, Any] | None = option(None, "Strategy options for this request.")
 

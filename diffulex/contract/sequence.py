@@ -16,6 +16,7 @@ from diffulex.contract.params import SamplingParams
 from diffulex.contract.strategy import Drawn, Prediction
 
 if TYPE_CHECKING:
+    from tokenizers import Tokenizer
     from torch import Tensor
 
 How = Literal["accepted", "forced", "edited", "erased"]
@@ -63,6 +64,10 @@ class Sequence:
 
     embed: Callable[[list[int]], "Tensor"]
     """The model's input embeddings of some ids. The engine that runs the request sets it."""
+    tokenizer: "Tokenizer"
+    """The model's, from the `tokenizers` library: `encode(text).ids` and `decode(ids)`. Don't change it."""
+    eos_token_id: int | None = None
+    """The tokenizer's own EOS, which is one of `model.stop_ids`."""
 
     def __init__(
         self, prompt: Iterable[int | None], params: SamplingParams, model: ModelFacts, limit: int, mask_id: int | None
@@ -101,6 +106,8 @@ class Sequence:
         """By filled position, if the request asked for log-probabilities."""
         self.result: Any = None
         """What `finish` was given."""
+        self.counters: dict[str, float] = {}
+        """What `count` has added up."""
         self._is_masked = bytearray(token is None for token in given)
         self._step = 0
         self._prediction = Prediction()
@@ -214,6 +221,12 @@ class Sequence:
         if branch in range(len(self._prediction.branches)):
             self._prediction = self._prediction.branches[branch]
 
+    def count(self, name: str, amount: float = 1) -> None:
+        """Add to a counter of the strategy's own. It reaches the output, and a benchmark's samples and summary."""
+        if not (isinstance(name, str) and math.isfinite(amount)):
+            raise StrategyError(f"A counter needs a name and a finite amount, not {name!r} and {amount!r}.")
+        self.counters[name] = self.counters.get(name, 0) + float(amount)
+
     def finish(self, result: Any) -> None:
         """End a request that computes something other than text. `result`, not None, becomes the output's."""
         self.result = result
@@ -229,7 +242,7 @@ class Sequence:
         """The engine's copy for a guess. It records nothing."""
         other = object.__new__(type(self))
         own = {"tokens": self.tokens[:], "_is_masked": self._is_masked[:], "rng": copy.copy(self.rng)}
-        vars(other).update(vars(self), **own, trace=None, samples=None)
+        vars(other).update(vars(self), **own, trace=None, samples=None, counters={})
         return other
 
     def _check_writable(self, did: str, position: int) -> None:
@@ -257,4 +270,4 @@ class Sequence:
         return Write(self._step, len(self.writable(0, position)), token, how, confidence, *runner_up)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "embed"}
+        return {name: value for name, value in vars(self).items() if name not in ("embed", "tokenizer")}

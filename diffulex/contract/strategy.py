@@ -2,10 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections import abc
-from dataclasses import KW_ONLY, dataclass, field, fields
-from functools import cached_property
+from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
+from diffulex.contract.layers import LayerStage, Plane
 from diffulex.contract.options import Checked
 
 if TYPE_CHECKING:
@@ -41,6 +41,8 @@ class Wants:
     """One token for each predicted position, to be scored on the raw logits."""
     embedding: bool = False
     """Fill `Prediction.embedding`."""
+    kl: bool = False
+    """Fill `Prediction.kl`. It needs the plane "outputs"."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class Hook:
     function: abc.Callable[..., "Tensor | tuple[Tensor, Tensor]"]
     """A function or a method, and not a lambda: speculation compares it with the next step's."""
     arguments: tuple[Any, ...] = ()
-    """Plain data."""
+    """Plain data, arrays or tensors. Speculation compares them by value."""
     filters: bool = False
     """It applies the request's top-k and top-p in its own way, so the sampler doesn't."""
 
@@ -121,6 +123,8 @@ class Forward:
     """Whether row p - 1 or row p predicts position p. By default the model's, or "shift" under `needs_shift`."""
     predict_as: abc.Sequence[int] | None = None
     """Where tokens are fed out of order: for each entry of `predict`, the position that the prediction lists it at."""
+    layers: LayerStage | None = None
+    """What each layer does besides: `FreshRows`, `KeptKeys` or `FoldedAttention`. It rules out branches and `final`."""
 
     @property
     def listed(self) -> abc.Sequence[int]:
@@ -171,12 +175,10 @@ class Prediction:
     """What the forward's hook returned beside the logits."""
     branches: list["Prediction"] = field(default_factory=list)
     """The prediction of each of the forward's branches."""
-
-
-for _part in fields(Prediction)[2:]:
-    if callable(_part.default_factory):  # so that the sampler need not make the nine parts that nobody asked for
-        setattr(Prediction, _part.name, _empty := cached_property(lambda _, make=_part.default_factory: make()))
-        _empty.__set_name__(Prediction, _part.name)
+    kl: dict[int, float] = field(default_factory=dict)
+    """The KL divergence of the position's untempered distribution from its last one, or infinity if it had none."""
+    folded: list[float] = field(default_factory=list)
+    """What `FoldedAttention` gave, for each position from 0 on."""
 
 
 class Guessed(Prediction):
@@ -202,6 +204,13 @@ class Strategy(Checked, ABC, Generic[State]):
     """Run on self-conditioned models, and only on those."""
     fills_holes: ClassVar[bool] = False
     """It sees what follows a gap, and so takes a `suffix` or a prompt with holes."""
+    planes: ClassVar[tuple[Plane, ...]] = ()
+    """What the engine is to remember on the device for each position. Their pages count towards a request's need."""
+    swaps: ClassVar[bool] = False
+    """Its K/V or planes can't be rebuilt from its tokens, so preemption moves them to the host's memory and back.
+
+    `preempt` is then called only if the model has changed, and need not lead to the same tokens.
+    """
     patience: ClassVar[int] = 2048
     """A request fails after this many forwards in a row that neither settle a position nor fill more than ever."""
 

@@ -10,6 +10,7 @@ import torch
 from diffulex.config import Config
 from diffulex.contract.errors import UsageError
 from diffulex.contract.outputs import Output, Stats
+from diffulex.engine.planes import Planes
 from diffulex.engine.run.keeper import Change, Commit, Forget, Keeper, Sleep, Update
 from diffulex.engine.run.runner import Runner
 from diffulex.engine.schedule.job import Job
@@ -57,13 +58,13 @@ class Engine:
         self.config = config
         self.sampler = SAMPLERS[config.model.alignment](config.model.num_tokens)
         self.runner.on_ranks("configure", config)
-        self._totals = Stats()
+        self._totals, self._planes, self._tokenizer = Stats(), Planes(config), tokenizer.backend_tokenizer
         self._set_asleep(False)
         self.requests: dict[int, Request] = {}
         self._decode = functools.partial(tokenizer.backend_tokenizer.decode, skip_special_tokens=False)
 
     def add(self, job: Job) -> Output:
-        job.seq.embed = self._embed
+        job.seq.embed, job.seq.tokenizer = self._embed, self._tokenizer
         slots = self._keeper.slots(job.seq.params.adapter)
         shift = 1 if job.strategy.needs_shift else self.sampler.shift
         request = Request(job, self._decode, self.config.options.page_size, shift, slots)
@@ -80,8 +81,8 @@ class Engine:
         is_prefill = 0 in [output.nfe for output in outputs]
         if steps:
             manifest = Manifest(steps, self.sampler)
-            work = manifest.work(self.config.options.page_size, self.num_pages, self.scheduler.copies)
-            work.is_eager = self.runner.is_altered
+            work = manifest.work(self._planes, self.config.options.page_size, self.num_pages, self.scheduler.copies)
+            work.swaps, work.is_eager = self.scheduler.swaps, self.runner.is_altered
             manifest.deliver(self.runner.launch(work).wait())
             self.scheduler.advance()
             self._totals.steps += 1

@@ -7,6 +7,7 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 KVDType = Literal["auto", "int8"]
 
@@ -69,8 +70,44 @@ class Pool:
 
     def copy(self, sources: Tensor, targets: Tensor) -> None:
         """Copy these slots to those, in every layer."""
-        for stack in self._stacks:
-            stack.index_copy_(3, targets, stack.index_select(3, sources))
+        self.put(None, targets, self.take(None, sources))
+
+    def read(self, layer: int, part: int, slots: Tensor) -> Tensor:
+        """The keys (0) or the values (1) at these slots: [kv_heads, *slots.shape, head_dim] in float32."""
+        vectors = self.layers[layer][part][:, slots].float()
+        return vectors * self.scales[layer][part][:, slots, None] if self.scales else vectors
+
+    def take(self, layer: int | None, slots: Tensor) -> list[Tensor]:
+        """A copy of all that these slots hold in one layer or in all, as it is stored."""
+        return [held.index_select(axis, slots) for held, axis in self._held(layer)]
+
+    def put(self, layer: int | None, slots: Tensor, taken: list[Tensor], unless: Tensor | None = None) -> None:
+        """Store what `take` gave. In one layer, `unless` is [2, slots]: the keys and the values that are to stay."""
+        for (held, axis), new in zip(self._held(layer), taken, strict=True):
+            if unless is not None:
+                new = held.index_select(axis, slots).where(unless.view(2, 1, -1, *[1] * (new.dim() - 3)), new)
+            held.index_copy_(axis, slots, new)
+
+    def read_plane(self, places: Tensor, width: int, layer: int | None = None) -> Tensor:
+        """Rows of `width` numbers in the model's dtype, from the vectors at [rows, n] places of a layer or of all."""
+        vectors, index = self._vectors(places, layer)
+        return vectors.index_select(0, index).view(len(places), -1)[:, :width]
+
+    def write_plane(self, places: Tensor, rows: Tensor, layer: int | None = None) -> None:
+        vectors, index = self._vectors(places, layer)
+        spare = places.shape[1] * vectors.shape[1] - rows.shape[1]
+        vectors.index_copy_(0, index, (F.pad(rows, (0, spare)) if spare else rows).reshape(len(index), -1))
+
+    def _vectors(self, places: Tensor, layer: int | None) -> tuple[Tensor, Tensor]:
+        """A place of -1 becomes the last vector, which lies in the scratch page."""
+        vectors = (self._stacks[0] if layer is None else self.layers[layer]).flatten(0, -2).view(self.dtype)
+        return vectors, places.flatten() % len(vectors)
+
+    def _held(self, layer: int | None) -> list[tuple[Tensor, int]]:
+        """The tensors, each with its axis of slots."""
+        if layer is None:
+            return [(stack, 3) for stack in self._stacks]
+        return [(each[layer], 2) for each in (self.layers, self.scales) if each]
 
     def _allocate(self, sizes: Sequence[tuple[int, ...]], dtype: torch.dtype) -> list[Tensor]:
         stacks = {

@@ -1,6 +1,7 @@
 """The one decoder that every family runs on."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 
 import torch
@@ -17,8 +18,10 @@ from diffulex.models.parts import AddNorm, Build, Pass
 from diffulex.models.reader import Places, Submatrix, WeightReader
 from diffulex.models.rope import Rope
 
-Entering = Callable[[int, Tensor, Tensor | None], None]
-"""Is shown each layer's index, and the pair that the layer is about to take."""
+Stream = tuple[Tensor, Tensor | None]
+"""What passes between two layers: the residual stream is the sum of the two."""
+Around = Callable[[int, Stream, Callable[[Stream, Tensor | None], Stream], Tensor | None], Stream]
+"""Runs a layer in the decoder's place, given its index, its input, the layer and the rows that are wanted of it."""
 
 
 class Embedding(nn.Module):
@@ -84,12 +87,13 @@ class Decoder(nn.Module):
         held = {*self.modules(), *self.parameters()}
         self.places: Places = {name: found for name, found in weights.places.items() if found[0][0] in held}
 
-        # Past the last layer's attention, only the wanted rows go on.
+        # Past a layer's attention, only some rows may go on: in the last layer the wanted ones, or those of a stage.
         self._every_row, self._wanted_rows = Switch(), Switch()
-        last = layers[-1]
-        late = {self.head, *last.modules()} - {last.attention.qkv_proj}
-        if isinstance(last, Layer) and last.routes_by_block:  # there the rows are dropped after the router
-            late -= {last.attention.o_proj, *last.mlp.get_submodule("router").modules()}
+        late: set[nn.Module] = {self.head}
+        for layer in layers:
+            late |= {*layer.modules()} - {layer.attention.qkv_proj}
+            if isinstance(layer, Layer) and layer.routes_by_block:  # there the rows are dropped after the router
+                late -= {layer.attention.o_proj, *layer.mlp.get_submodule("router").modules()}
         self.linears = tuple(module for module in self.modules() if isinstance(module, LoRALinear))
         for linear in self.linears:
             linear.switch = self._wanted_rows if linear in late else self._every_row
@@ -101,28 +105,35 @@ class Decoder(nn.Module):
         ]
         self._rope_of_layer = [ropes.index(layer.attention.rope) for layer in architecture.layers]
 
-    def forward(self, batch: Batch, attention: Attention, entering: Entering | None = None) -> Tensor:
+    def forward(self, batch: Batch, attention: Attention, around: Around | None = None) -> Tensor:
         """The final, normed hidden states of `batch.wanted`, in that order."""
         if batch.adapters is None:
-            return self._hidden(batch, attention, entering)
-        wanted = batch.adapters[batch.wanted]
-        with self._switched(self._every_row, batch.adapters), self._switched(self._wanted_rows, wanted):
-            return self._hidden(batch, attention, entering)
+            return self._hidden(batch, attention, around)
+        with self._switched(self._every_row, batch.adapters), self._switched(self._wanted_rows, batch.adapters):
+            return self._hidden(batch, attention, around)
 
-    def _hidden(self, batch: Batch, attention: Attention, entering: Entering | None) -> Tensor:
+    def narrow(self, batch: Batch, rows: Tensor) -> None:
+        """From now on only these rows go on past a layer's attention, which the adapters must know."""
+        if batch.adapters is not None:
+            self._wanted_rows.set(batch.adapters[rows], readable=rows.is_cpu and not self.ops.capturable)
+
+    def _hidden(self, batch: Batch, attention: Attention, around: Around | None) -> Tensor:
         rotations = [self.ops.rotation(batch.positions, frequencies, rope.gain) for frequencies, rope in self._ropes]
         gains = [self._query_gain(rope, batch.positions) for _, rope in self._ropes]
         by_layer = [rotations[rope] for rope in self._rope_of_layer]
-        x, residual = self._inputs(batch), None
-        if fused := self._fusion.of(self.layers) if not entering and all(gain is None for gain in gains) else []:
-            x, residual = attention.layers(x, fused, by_layer)
-        for index in range(len(fused), len(by_layer)):
-            if entering:
-                entering(index, x, residual)
-            rows = batch.wanted if index == len(by_layer) - 1 else None
+        stream: Stream = self._inputs(batch), None
+        if fused := self._fusion.of(self.layers) if not around and all(gain is None for gain in gains) else []:
+            stream = attention.layers(stream[0], fused, by_layer)
+
+        def run(index: int, stream: Stream, rows: Tensor | None) -> Stream:
             step = Pass(attention, by_layer[index], batch.is_soft, rows, gains[self._rope_of_layer[index]])
-            x, residual = self.layers[index](x, residual, step)
-        return self.norm(x, residual)[0]
+            return self.layers[index](*stream, step)
+
+        for index in range(len(fused), len(by_layer)):
+            if (rows := batch.wanted if index == len(by_layer) - 1 else None) is not None:
+                self.narrow(batch, rows)
+            stream = around(index, stream, functools.partial(run, index), rows) if around else run(index, stream, rows)
+        return self.norm(*stream)[0]
 
     def logits(self, hidden: Tensor, adapters: Tensor | None = None) -> Tensor:
         """`adapters` is as in a `Batch`, for these rows."""

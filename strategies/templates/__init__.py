@@ -3,8 +3,20 @@
 from .blocks import Block, Blocks, BlockStatus, Blockwise
 from .canvas import Canvas
 from .editing import Editing
+from .layerwise import Layerwise
 from .multi_block import MultiBlock
 from .stale_cache import StaleCache
 from .window import Window
 
-__all__ = ["Block", "BlockStatus", "Blocks", "Blockwise", "Canvas", "Editing", "MultiBlock", "StaleCache", "Window"]
+__all__ = [
+    "Block",
+    "BlockStatus",
+    "Blocks",
+    "Blockwise",
+    "Canvas",
+    "Editing",
+    "Layerwise",
+    "MultiBlock",
+    "StaleCache",
+    "Window",
+]

@@ -23,6 +23,11 @@ def test_every_built_in_strategy_passes(name):
     options = {
         "fast_dllm_v2": {"sub_block_size": 4, "use_block_cache": True},
         "indel": {"delete_token_id": 3, "split_token_id": 7, "max_post_edit_steps": 1, "steps_per_block": 2},
+        "daedal": {"initial_length": 4, "block_size": 4, "eos_window": 2, "expansion_size": 3},
+        "prophet": {"block_size": 4, "cue_ids": [5], "cue_start": 2, "answer_start": 3, "gap_thresholds": [9, 3, 1]},
+        "d2_cache": {"block_size": 3, "mask_rows": 2},
+        "dllm_cache": {"block_size": 3, "prompt_refresh_every": 5, "refresh_every": 3},
+        **dict.fromkeys(("sparse_dllm", "klass"), {"block_size": 3}),  # noqa: RUF024
         "wedlm": {"window_size": 4, "entropy_threshold": 1.5},
         **dict.fromkeys(("seeded_block", "self_speculation"), {"block_size": 3}),  # noqa: RUF024
         **dict.fromkeys(("lopa", "wino", "dpad", "adablock"), {"block_size": 3}),  # noqa: RUF024

@@ -157,3 +157,21 @@ def test_prompts_are_checked_again_if_the_engine_is_reconfigured_meanwhile():
 
     with pytest.raises(UsageError, match="can never fit"):
         llm.generate([PROMPT], SamplingParams(0, 16, decoding_strategy=Reconfiguring))
+
+
+def test_a_hook_that_bans_a_whole_row_is_blamed_and_not_the_model(shared):
+    @dataclass(frozen=True, kw_only=True)
+    class Banning(BlockDiffusion):
+        def plan(self, seq, state):
+            return dataclasses.replace(super().plan(seq, state), hook=Hook(torch.Tensor.fill_, (-torch.inf,)))
+
+    [output] = shared("sdar").generate([PROMPT], dataclasses.replace(HEALTHY, decoding_strategy=Banning))
+    assert "Banning is at fault. Its hook left a position no token" in output.error
+
+
+def test_a_strategy_reads_the_tokenizer_and_reports_counters(shared):
+    llm, options = shared("llada"), {"cue": "ab", "cue_start": 1, "answer_start": 0, "gap_thresholds": [0, 0, 0]}
+    its = dataclasses.replace(HEALTHY, decoding_strategy="prophet", decoding_options=options)
+    [output], cue = llm.generate([PROMPT], its), llm.tokenizer.encode("ab", add_special_tokens=False)
+    assert output.token_ids[1 : 1 + len(cue)] == cue
+    assert output.counters == {"exit_step": 1, "tokens_at_exit": 16 - len(cue)}

@@ -1,10 +1,13 @@
 """Guessed steps change nothing but the number of forwards."""
 
+import dataclasses
 import json
 
 import pytest
+import torch
 
-from diffulex import Diffulex, SamplingParams
+from diffulex import Diffulex, Hook, SamplingParams
+from diffulex.strategies.block import BlockDiffusion
 from support import ROOT, load
 from support.pairs import every_pair, params
 
@@ -72,3 +75,23 @@ def test_what_accepted_guesses_stored_serves_the_prefix_cache(shared):
     [second] = llm.generate([longer], its)
     assert first.nfe < first.steps and second.cached_tokens == 32
     assert second.token_ids == shared("sdar", enable_prefix_caching=False).generate([longer], its)[0].token_ids
+
+
+def shifted_by(logits, bias):
+    return logits + bias
+
+
+def test_a_fresh_tensor_among_a_hooks_arguments_is_compared_by_value(shared):
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Biased(BlockDiffusion):
+        as_tensor: bool = False
+
+        def plan(self, seq, state):
+            hook = Hook(shifted_by, (torch.zeros(1) if self.as_tensor else 0.0,))
+            return dataclasses.replace(super().plan(seq, state), hook=hook)
+
+    options = [{"block_size": 8, "accept_threshold": None, "as_tensor": each} for each in (False, True)]
+    common = {"ignore_eos": True, "speculative_steps": 3, "decoding_strategy": Biased}
+    each = [SamplingParams(0, 24, decoding_options=its, **common) for its in options]
+    plain, tensor = shared("sdar").generate([[1, 2, 3]] * 2, each)
+    assert tensor.nfe == plain.nfe < plain.steps

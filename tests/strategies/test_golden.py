@@ -2,13 +2,13 @@
 
 import pytest
 
-from support import DECODE_FILES, assert_golden, case_params, decode_file, load_for, preempt, run_golden
+from support import DECODE_FILES, assert_golden, case_params, decode_file, load_for, run_golden, run_preempted
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*not trained for")
 
 
 def test_all_cases_are_here():
-    assert sum(len(decode_file(name)["cases"]) for name in DECODE_FILES) == 402
+    assert sum(len(decode_file(name)["cases"]) for name in DECODE_FILES) == 491
 
 
 @pytest.mark.parametrize("name", DECODE_FILES)
@@ -44,15 +44,7 @@ def test_all_strategies_of_a_model_in_one_batch_and_preempted_at_every_step(chec
     files = [file for file in map(decode_file, DECODE_FILES) if file["checkpoint"] == checkpoint]
     for adapter in {file["adapter"] for file in files}:
         alike = [file for file in files if file["adapter"] == adapter]
-        llm, cases, preempted = load_for(alike[0], num_pages=2048, page_size=7), {}, set()
-        for file in alike:
-            for case in file["cases"]:
-                cases[llm.add_request(case["prompt_ids"], case_params(case, decoding_strategy=file["strategy"]))] = case
-        while not llm.is_finished():
-            for output in llm.step()[0]:
-                if output.is_finished:
-                    assert_golden(output, cases.pop(output.req_id))
-                elif (output.req_id, output.steps) not in preempted:
-                    preempted.add((output.req_id, output.steps))
-                    preempt(llm, output.req_id)
-        assert not cases
+        llm, cases = load_for(alike[0], num_pages=4096, page_size=7), [case for file in alike for case in file["cases"]]
+        each = [case_params(case, decoding_strategy=file["strategy"]) for file in alike for case in file["cases"]]
+        for output, case in zip(run_preempted(llm, [case["prompt_ids"] for case in cases], each), cases, strict=True):
+            assert_golden(output, case)

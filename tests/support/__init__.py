@@ -50,7 +50,7 @@ def case_params(case, **more):
 
 
 def assert_golden(output, case):
-    assert output.error is None
+    assert output.error is None, output.error
     assert (output.token_ids, output.finish_reason) == (case["output_ids"], case["finish"]), case["id"]
     steps = {}
     for write in output.trace:
@@ -104,6 +104,18 @@ def preempt(llm, req_id):
         return False
     engine.scheduler.preempt(request)
     return True
+
+
+def run_preempted(llm, prompts, each):
+    """`generate`, with every request preempted after each of its steps."""
+    outputs, done = dict.fromkeys(map(llm.add_request, prompts, each)), set()
+    while not llm.is_finished():
+        for output in llm.step()[0]:
+            outputs[output.req_id] = output
+            if (output.req_id, output.steps) not in done:
+                done.add((output.req_id, output.steps))
+                preempt(llm, output.req_id)
+    return list(outputs.values())
 
 
 def script(llm, probabilities):

@@ -187,7 +187,7 @@ def _launching_into(tally):
         mock.patch.object(Graphs, "_graph", recorded),
         mock.patch.object(KernelInterface, "__getitem__", launcher),
         mock.patch.dict(head.CHUNK_ELEMENTS, meta=head.CHUNK_ELEMENTS["cuda"]),
-        mock.patch.object(Graphs, "_check", lambda _, graph, result: graph.replay()),
+        mock.patch.object(Graphs, "_check", lambda _, graph, *results: graph.replay()),
     ):
         yield
 

@@ -11,13 +11,14 @@ from diffulex.config import Config
 from diffulex.engine.run import pool_size
 from diffulex.engine.run.graphs import Graphs
 from diffulex.engine.run.head import Head
+from diffulex.engine.run.layer_stages import Ran, run_staged
 from diffulex.engine.run.probe import Probe
 from diffulex.engine.run.recorder import Recorder, cuda_recorder
 from diffulex.engine.run.runner import WHILE_LOADING, Runner
 from diffulex.engine.run.soft import blend, soft_inputs
 from diffulex.engine.run.startup import check_kernels, describe
 from diffulex.engine.run.ticket import Ticket
-from diffulex.engine.work import Ask, Seen, Work
+from diffulex.engine.work import NO_LAYERS, Work
 from diffulex.kernels import Pool
 from diffulex.kernels.batch import Batch, upload
 from diffulex.loading import load_model
@@ -58,14 +59,14 @@ class DecoderRunner(Runner):
         self.graphs: Graphs | None = None
         self._new_recorder: Callable[[], Recorder] | None = None
         self._watch: Watch | None = None
+        self._swapped: dict[int, list[Tensor]] = {}
         self._home = self.device
         """Where the weights are."""
 
     def launch(self, work: Work) -> Ticket:
-        batch, seen = work.batch, list[Seen]()
+        batch, head = work.batch, self._head()
         with self.on_device(), torch.inference_mode():
-            if work.copies is not None:
-                self._pool.copy(*upload(work.copies, self.device))
+            self._move(work)
             graphs = (
                 self.graphs if self.graphs and not (work.is_eager or work.asks) and self.graphs.hold(batch) else None
             )
@@ -73,22 +74,20 @@ class DecoderRunner(Runner):
                 rows, width = len(batch.ids), self.config.model.hidden_size
                 out = graphs.soft[:rows] if graphs else torch.zeros(rows, width, dtype=self.dtype, device=self.device)
                 batch.soft = soft_inputs(work.soft, out, graphs.blend if graphs else self._blend)
-            if work.asks:
-                hidden, seen = self._probe(batch, work.asks)
-            else:
-                hidden = graphs.forward(batch, bool(self.slots)) if graphs else self.forward(batch.to(self.device))
+            ran = graphs.forward(batch, work.layers, bool(self.slots)) if graphs else self._eagerly(work)
             adapted = self.model.head.is_adapted
             adapters = batch.adapters[batch.wanted] if adapted and batch.adapters is not None else None
             sampled = graphs.sample(work.table, adapters, adapted) if graphs and not work.staged else None
-            if sampled is None:
-                sampled = self._head().run(hidden, work, None if adapters is None else upload(adapters, self.device))
+            adapters = None if adapters is None else upload(adapters, self.device)
+            sampled = sampled or head.run(ran.hidden, work, adapters)
+            divergences = self._divergences(work, head, ran.hidden, adapters)
             if work.is_eager:
                 self._accept_changes()  # what a hook does to the model in the forward is part of the forward
-            return Ticket(sampled, seen)
+            return Ticket(sampled, ran.seen, ran.groups, divergences)
 
     def forward(self, batch: Batch) -> Tensor:
         """The hidden states of `batch.wanted`, without graphs. The batch is on the device."""
-        return _forward(self.model, self._pool, batch)
+        return run_staged(self.model, self._pool, batch, NO_LAYERS).hidden
 
     def logits_of(self, ids: Tensor, causal: bool = True) -> Tensor:
         """For each position of one text, outside any engine: this replaces the pool."""
@@ -131,7 +130,7 @@ class DecoderRunner(Runner):
         """Drop those that were recorded. Each is recorded again when it is next needed."""
         if self._new_recorder is not None:
             self._drop_graphs()
-            forward, options = functools.partial(_forward, self.model, self._pool), self.config.options
+            forward, options = functools.partial(run_staged, self.model, self._pool), self.config.options
             with self.on_device():
                 record = self._new_recorder()
                 self.graphs = Graphs(forward, self._blend, self._head(), self._pool, record, options, self.max_keys)
@@ -198,15 +197,42 @@ class DecoderRunner(Runner):
     def _head(self) -> Head:
         return Head(self.ops, self.config.model, self.model.logits, self.model.expected_embedding, self.shard)
 
-    def _probe(self, batch: Batch, asks: list[Ask]) -> tuple[Tensor, list[Seen]]:
-        """`forward` without fused layers, and with what is asked of it."""
-        placed = dataclasses.replace(batch, wanted=torch.cat([batch.wanted, *(ask.rows for ask in asks)])).to(
-            self.device
+    def _move(self, work: Work) -> None:
+        if work.copies is not None:
+            self._pool.copy(*upload(work.copies, self.device))
+        for req_id, slots, is_out in work.swaps:
+            held = self._swapped.pop(req_id, [])
+            if slots is not None and is_out:
+                taken = self._pool.take(None, upload(slots, self.device))
+                self._swapped[req_id] = [each.to("cpu", non_blocking=each.is_cuda) for each in taken]
+            elif slots is not None:
+                self._pool.put(None, upload(slots, self.device), [upload(each, self.device) for each in held])
+
+    def _eagerly(self, work: Work) -> Ran:
+        if not (work.layers or work.asks):
+            return Ran(self.forward(work.batch.to(self.device)))
+        wanted = torch.cat([work.batch.wanted, *(ask.rows for ask in work.asks)])
+        batch = dataclasses.replace(work.batch, wanted=wanted).to(self.device)
+        probe = Probe(self.model, batch, self._pool, work.asks)
+        ran = run_staged(
+            self.model, self._pool, batch, work.layers.view_of(upload(work.layers.packed(), self.device)), probe
         )
-        probe = Probe(self.ops.attention(placed, self._pool), self.model, batch, self._pool, asks)
-        hidden = self.model(placed, probe, probe.entering)
-        probe.leaving(hidden[len(batch.wanted) :])
-        return hidden[: len(batch.wanted)], probe.seen
+        probe.leaving(ran.hidden[len(work.table) :])
+        return Ran(ran.hidden[: len(work.table)], ran.groups, probe.seen)
+
+    def _divergences(self, work: Work, head: Head, hidden: Tensor, adapters: Tensor | None) -> Tensor | None:
+        pairs = []
+        if work.recalled is not None:
+            rows, places = (upload(each, self.device) for each in work.recalled)
+            pairs.append((rows, self._pool.read_plane(places, hidden.shape[1])))
+            self._pool.write_plane(places, hidden[rows])
+        if work.compared is not None:
+            rows, others = upload(work.compared, self.device)
+            pairs.append((rows, hidden[others]))
+        if not pairs:
+            return None
+        rows, others = map(torch.cat, zip(*pairs, strict=True))
+        return head.divergences(hidden[rows], others, None if adapters is None else adapters[rows])
 
     def _accept_changes(self) -> None:
         if self._watch is not None:
@@ -220,9 +246,6 @@ class DecoderRunner(Runner):
     def _release(self) -> None:
         self._drop_graphs()
         self._new_recorder = self.pool = None
+        self._swapped = {}
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
-
-
-def _forward(model: Decoder, pool: Pool, batch: Batch) -> Tensor:
-    return model(batch, model.ops.attention(batch, pool))

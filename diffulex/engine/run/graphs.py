@@ -6,7 +6,7 @@ Visibility and the sampler's settings are data, which lets one graph serve any m
 
 import bisect
 import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,9 +15,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from diffulex.contract.engine_options import EngineOptions
+from diffulex.contract.layers import FoldedAttention
 from diffulex.engine.run.head import Head
+from diffulex.engine.run.layer_stages import Ran
 from diffulex.engine.run.recorder import Recorder
 from diffulex.engine.run.ticket import Sampled
+from diffulex.engine.work import NO_LAYERS, Layers
 from diffulex.kernels import Pool
 from diffulex.kernels.batch import Batch
 from diffulex.kernels.sampling import BEST, RESULTS, SETTINGS, Settings
@@ -36,6 +39,8 @@ class _Graph:
     replay: Callable[[], object]
     eager: Callable[[], object]
     is_checked: bool = False
+    groups: Sequence[Tensor | Exception] = ()
+    """What its layer stages give."""
 
 
 class Graphs:
@@ -43,7 +48,7 @@ class Graphs:
 
     def __init__(
         self,
-        forward: Callable[[Batch], Tensor],
+        forward: Callable[[Batch, Layers], Ran],
         blend: Callable[[Tensor, Tensor], None],
         head: Head,
         pool: Pool,
@@ -77,16 +82,20 @@ class Graphs:
         graph = self._graph(("blend", size, width), lambda: torch.zeros(size, width, 2), lambda its: blend(its, soft))
         self._replay(graph, table, out)
 
-    def forward(self, batch: Batch, adapted: bool) -> Tensor:
-        """The hidden states of `batch.wanted`, until the next call. The batch is on the host, its soft inputs here."""
+    def forward(self, batch: Batch, layers: Layers, adapted: bool) -> Ran:
+        """What it gives holds until the next call. The batch and the tables are on the host, the soft inputs here."""
         size, spans = self._bucket(max(len(batch.ids), len(batch.wanted))), len(batch.page_table)
         requests = min(size, next(each for i in itertools.count() if (each := self._max_requests << i) >= spans))
-        graph = self._forward_graph(size, requests, adapted)
+        if layers:
+            layers = layers.widened()._replace(fresh=self._bucket(layers.fresh) if layers.reuse else 0)
+        graph = self._forward_graph(size, requests, adapted, layers)
         if batch.mixed is not None:
             _send(batch.mixed, self._mixed)
         packed = self._padded(batch, size, requests, adapted).packed(graph.inputs.is_cuda)
-        self._replay(graph, packed, self._hidden[: max(1, len(batch.wanted))])
-        return self._hidden[: len(batch.wanted)]
+        inputs = torch.cat([layers.packed(), packed]) if layers else packed
+        touched = self._touched(batch, layers) if layers and not graph.is_checked else None
+        self._replay(graph, inputs, self._hidden[: max(1, len(batch.wanted))], touched)
+        return Ran(self._hidden[: len(batch.wanted)], graph.groups)
 
     def sample(self, table: np.ndarray, adapters: Tensor | None, adapted: bool) -> Sampled | None:
         """From the hidden states that `forward` has left. None if no graph can."""
@@ -110,15 +119,35 @@ class Graphs:
         width = -(-self._max_keys // batch.page_size)
         return batch.padded(size, requests + 1, width, self._pool.num_pages * self._pool.page_size)
 
-    def _forward_graph(self, size: int, requests: int, adapted: bool) -> _Graph:
-        if (key := ("forward", size, requests, adapted)) in self._graphs:
+    def _forward_graph(self, size: int, requests: int, adapted: bool, layers: Layers = NO_LAYERS) -> _Graph:
+        stages = [(group.key, *(it.shape for it in group.tables.values())) for group in layers.groups]
+        key = "forward", size, requests, adapted, layers.fresh, *(it.shape for it in layers.reuse.values()), *stages
+        if key in self._graphs:
             return self._graphs[key]
-        layout = self._padded(Batch.empty(requests, self._pool.page_size), size, requests, adapted)
+        layout, tables = (
+            self._padded(Batch.empty(requests, self._pool.page_size), size, requests, adapted),
+            layers.packed(),
+        )
         # The functions hold no `self`: a cycle would leave it to the collector when the graphs die.
         forward, soft, mixed, hidden = self._forward, self.soft[:size], self._mixed[:size], self._hidden[:size]
-        return self._graph(
-            key, layout.packed, lambda its: hidden.copy_(forward(replace(layout.view_of(its), soft=soft, mixed=mixed)))
-        )
+        groups: list[Tensor | Exception] = [
+            soft.new_zeros(group.tables["keys"].shape if group.kind is FoldedAttention else 0, dtype=torch.float32)
+            for group in layers.groups
+        ]
+
+        def run(inputs: Tensor) -> None:
+            batch = replace(layout.view_of(inputs[len(tables) :]), soft=soft, mixed=mixed)
+            ran = forward(batch, layers.view_of(inputs))
+            hidden.copy_(ran.hidden)
+            for index, (buffer, its) in enumerate(zip(groups, ran.groups, strict=True)):
+                if isinstance(its, Exception):  # a replay would go on without the function, and never raise
+                    groups[index] = its
+                elif isinstance(buffer, Tensor) and len(its):
+                    buffer.copy_(its)
+
+        graph = self._graph(key, lambda: torch.cat([torch.full_like(tables, -1), layout.packed()]), run)
+        graph.groups = groups
+        return graph
 
     def _head_graph(self, size: int, wants_soft: bool, adapted: bool) -> _Graph:
         head, hidden, results, soft = self._head, self._hidden[:size], self._results[:size], self.soft[:size]
@@ -138,20 +167,31 @@ class Graphs:
             self._graphs[key] = _Graph(inputs, self._recorder(eager := lambda: run(inputs)), eager)
         return self._graphs[key]
 
-    def _replay(self, graph: _Graph, inputs: Tensor, result: Tensor) -> None:
+    def _touched(self, batch: Batch, layers: Layers) -> Tensor:
+        """The slots of all pages that a forward with these stages may change."""
+        size, slots = self._pool.page_size, (self._pool.num_pages + 1) * self._pool.page_size
+        planes = layers.reuse.get("places", batch.ids[:0]) % slots // size
+        pages = torch.cat([batch.page_table.clamp(min=0).flatten(), planes.flatten()]).unique()
+        return (pages[:, None] * size + torch.arange(size)).flatten().to(self._pool.device)
+
+    def _replay(self, graph: _Graph, inputs: Tensor, result: Tensor, touched: Tensor | None = None) -> None:
         _send(inputs, graph.inputs)
         if graph.is_checked:
             graph.replay()
         else:
-            self._check(graph, result)
+            self._check(graph, result, touched)
 
-    def _check(self, graph: _Graph, result: Tensor) -> None:
+    def _check(self, graph: _Graph, result: Tensor, touched: Tensor | None) -> None:
         """Before its first use, a graph must give what an eager run does, on inputs that it was not recorded with.
 
-        Both run padded. Equal shapes round alike, where a deep model in 16 bits would magnify any difference.
+        Both run padded. Equal shapes round alike, where a deep model in 16 bits would magnify any difference. A
+        layer stage changes what it reads, so its `touched` slots wait on the host for the second run.
         """
-        found = []
+        found, parts = [], () if touched is None else touched.split(self._pool.page_size * 16)
+        saved = [[each.cpu() for each in self._pool.take(None, slots)] for slots in parts]
         for run in (graph.replay, graph.eager):
+            for slots, its in zip(parts, saved, strict=True):
+                self._pool.put(None, slots, [each.to(slots.device) for each in its])
             result.zero_()
             run()
             found.append(result.float().nan_to_num(0, 0, 0))

@@ -69,6 +69,21 @@ class Head:
             del logits  # or two chunks would be alive at once
         return Sampled(results[0] if len(results) == 1 else torch.cat(results), embeddings, values)
 
+    def divergences(self, first: Tensor, second: Tensor, adapters: Tensor | None) -> Tensor:
+        """[n, 2]: the KL divergence of each first row's distribution from the second's, and if the argmaxes agree."""
+        found, size = [], max(1, CHUNK_ELEMENTS[first.device.type] // (8 * self.model.vocab_size))
+        for start in range(0, len(first), size):
+            rows = slice(start, start + size)
+            slots = None if adapters is None else adapters[rows].repeat(2)
+            logits = self.logits(torch.cat([first[rows], second[rows]]), slots)[:, : self.model.num_tokens].float()
+            if (mask := self.model.mask_token_id) is not None:
+                logits[:, mask : mask + 1] = -torch.inf
+            p, q = logits.softmax(1).chunk(2)
+            # With the floor that KLASS's authors put under each probability, it is never infinite.
+            kl = (p * ((p + 1e-12).log_() - (q + 1e-12).log_())).sum(1)
+            found.append(torch.stack([kl, p.argmax(1) == q.argmax(1)], 1))
+        return torch.cat(found)
+
     def _chunks(self, hidden: Tensor, staged: Sequence[range]) -> Iterator[tuple[int, int, bool]]:
         """The rows before the first run in near-equal parts, since a small remainder would read the head for little."""
         start = staged[0].start if staged else len(hidden)
@@ -83,10 +98,14 @@ class Head:
 
 
 def _hooked(chunk: Tensor, start: int, call: Hooked) -> Tensor | Exception:
-    """Pass the hook's rows of the chunk through it, in place. Gives its values, or what it raised."""
+    """Pass the hook's rows of the chunk through it, in place. Gives what it raised, or else its values.
+
+    Their first column is the row's first logit as the model gave it, which shows whose fault a NaN is.
+    """
     logits = chunk[call.rows.start - start : call.rows.stop - start]
     shapes = sorted({(count, logits.shape[1]) for count in (call.own, len(logits))})
     try:
+        first = logits[:, :1].clone()
         result = call.hook.function(logits, *call.hook.arguments)
         rows, values = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
         if not (isinstance(rows, Tensor) and tuple(rows.shape) in shapes):
@@ -100,7 +119,7 @@ def _hooked(chunk: Tensor, start: int, call: Hooked) -> Tensor | Exception:
             raise StrategyError(
                 f"Its hook's values must be a tensor with a row for each of its {len(rows)} rows of logits."
             )
-        values = values.to(logits, copy=True)  # either may be a view of what is overwritten next
+        values = torch.cat([first[: len(rows)], values.to(logits)], 1)
         if rows is not logits:
             logits[: len(rows)] = rows.clone() if rows.untyped_storage() is logits.untyped_storage() else rows
         return values

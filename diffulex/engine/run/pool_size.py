@@ -8,6 +8,7 @@ import torch
 from diffulex.contract.engine_options import MAX_BLOCK_SIZE
 from diffulex.contract.errors import UsageError
 from diffulex.devices import available_ram
+from diffulex.engine.planes import Planes
 from diffulex.engine.work import Soft, Work
 from diffulex.kernels.batch import Batch
 from diffulex.kernels.pool import page_bytes
@@ -37,7 +38,8 @@ def open_pool(runner: "DecoderRunner", graphs: bool) -> int:
     size = page_bytes(runner.model.attention_shapes, options.page_size, runner.dtype, options.kv_cache_dtype)
     num_pages = options.num_pages
     if num_pages is None:
-        request = -(-runner.max_keys // options.page_size)
+        plane_pages = sum(Planes(runner.config).pages(runner.config.strategy().planes, runner.max_keys).values())
+        request = -(-runner.max_keys // options.page_size) + plane_pages
         if on_cuda:
             fit = _spare_gpu_memory(runner, graphs) // size - 1
         else:

@@ -1,66 +1,49 @@
-"""Reads hidden states and attention weights out of one forward, whichever kernels run it."""
+"""The layer stage that reads hidden states and attention weights out of a forward."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from diffulex.engine.run.attention_weights import attention_weights
 from diffulex.engine.work import Ask, Seen
-from diffulex.kernels import Attention, HeadNorms, Pool, Rotation
-from diffulex.kernels.batch import Batch
+from diffulex.kernels import Pool
+from diffulex.kernels.batch import Batch, upload
 from diffulex.models.decoder import Decoder
 
-_SCORES = 2**24
-"""Attention scores that are on the device at once."""
 
-
-class Probe(Attention):
-    """Stands between the model and its attention. No kernel keeps its weights, so they are worked out beside it."""
-
-    def __init__(self, inner: Attention, model: Decoder, batch: Batch, pool: Pool, asks: Sequence[Ask]) -> None:
-        """The batch is on the CPU."""
-        self._inner, self._model, self._batch, self._pool = inner, model, batch, pool
+class Probe:
+    def __init__(self, model: Decoder, batch: Batch, pool: Pool, asks: Sequence[Ask]) -> None:
+        """The batch is on the device."""
+        self._model, self._batch, self._pool = model, batch, pool
         self.seen = [Seen({}, {}) for _ in asks]
-        self._asks = list(zip(asks, self.seen, strict=True))
-
-    def write(self, layer: int, qkv: Tensor, rotation: Rotation, norms: HeadNorms | None = None) -> Tensor:
-        return self._inner.write(layer, qkv, rotation, norms)
-
-    def read(self, layer: int, queries: Tensor, *, wanted_only: bool = False) -> Tensor:
-        for ask, seen in self._asks:
-            if layer in ask.attentions:
-                seen.attentions[layer] = self._weights(layer, queries, ask)
-        return self._inner.read(layer, queries, wanted_only=wanted_only)
+        placed = [
+            ask._replace(rows=upload(ask.rows, pool.device), slots=upload(ask.slots, pool.device)) for ask in asks
+        ]
+        self._asks = list(zip(placed, self.seen, strict=True))
 
     def entering(self, layer: int, x: Tensor, residual: Tensor | None) -> None:
         """Take the residual stream before this layer."""
         for ask, seen in self._asks:
             if layer in ask.hidden_states:
-                rows = ask.rows.to(x.device)
-                seen.hidden_states[layer] = (x[rows] if residual is None else x[rows] + residual[rows]).float().cpu()
+                seen.hidden_states[layer] = _sent(x[ask.rows] if residual is None else x[ask.rows] + residual[ask.rows])
+
+    def attending(self, layer: int, queries: Tensor) -> None:
+        heads = self._model.architecture.layers[layer].attention.heads
+        for ask, seen in self._asks:
+            if layer in ask.attentions:
+                own = attention_weights(self._batch, self._pool, layer, queries, ask.rows[None], ask.slots[None])[0]
+                joined = self._model.shard.join(own.transpose(1, 2).flatten(0, 1), heads)
+                seen.attentions[layer] = _sent(joined.view(len(own), -1, heads)).permute(2, 0, 1)
 
     def leaving(self, normed: Tensor) -> None:
         """Take the model's output, for the rows of each ask in turn."""
         last = len(self._model.layers)
         for (ask, seen), own in zip(self._asks, normed.split([len(ask.rows) for ask, _ in self._asks]), strict=True):
             if last in ask.hidden_states:
-                seen.hidden_states[last] = own.to("cpu", torch.float32, copy=True)
+                seen.hidden_states[last] = _sent(own)
 
-    def _weights(self, layer: int, queries: Tensor, ask: Ask) -> Tensor:
-        batch, pool, shape = self._batch, self._pool, self._pool.shapes[layer]
-        places = torch.arange(int(batch.see[ask.rows].max()))
-        slots = torch.from_numpy(batch.slots_at(ask.span, places.numpy()))
-        slots, floors = slots.to(pool.device), torch.from_numpy(batch.floors(shape.window))
-        keys = pool.layers[layer][0][:, slots].float()
-        if pool.scales:
-            keys *= pool.scales[layer][0][:, slots, None]
-        heads, parts = self._model.architecture.layers[layer].attention.heads, []
-        for rows in ask.rows.split(max(1, _SCORES // (heads * len(places)))):
-            blind = (places >= batch.see[rows, None]) | (places < floors[rows, None])
-            if batch.blind is not None:
-                blind |= places == batch.blind[rows, None]
-            grouped = queries[rows.to(pool.device)].float().view(len(rows), shape.kv_heads, -1, shape.head_dim)
-            scores = torch.einsum("rhgd,hkd->rkhg", grouped, keys).flatten(2).mul_(shape.scale)
-            weights = scores.masked_fill_(blind.to(pool.device)[..., None], -torch.inf).softmax(1)
-            parts.append(self._model.shard.join(weights.flatten(0, 1), heads).view(len(rows), -1, heads).cpu())
-        return torch.cat(parts).permute(2, 0, 1)
+
+def _sent(tensor: Tensor) -> Tensor:
+    """It has arrived on the host once the launch's ticket has been waited for."""
+    return tensor.to("cpu", torch.float32, non_blocking=tensor.is_cuda, copy=True)

@@ -15,6 +15,7 @@ from diffulex.contract.outputs import Activations
 from diffulex.contract.strategy import Forward, Strategy
 from diffulex.engine.schedule.span import Span, rows_from
 from diffulex.engine.work import Ask, Seen
+from diffulex.kernels.batch import Indices
 from diffulex.models.architecture import Architecture
 
 _ADVICE = "Ask for fewer layers, lower max_tokens or max_nfe, or raise max_activations_gib."
@@ -46,12 +47,12 @@ class Collector:
                 + _ADVICE
             )
 
-    def ask(self, span: Span, index: int, first_row: int) -> Ask:
-        """Of the request's own span, which has this index in the batch and starts at this row."""
+    def ask(self, span: Span, first_row: int, slots: Indices) -> Ask:
+        """Of the request's own span, which starts at this row of the batch. `slots` are the request's."""
         wanted = set(self._positions(span))
         rows = [row for row, position in enumerate(span.rows, first_row) if position in wanted]
         layers = (frozenset(each.values() if rows else ()) for each in (self._hidden_states, self._attentions))
-        return Ask(index, torch.tensor(rows, dtype=torch.int64), *layers)
+        return Ask(torch.tensor(rows, dtype=torch.int64), torch.from_numpy(slots[: max(span.see)]), *layers)
 
     def take(self, span: Span, seen: Seen, is_last: bool) -> str | None:
         """The span has run. Gives why the request must end, if it holds too much."""

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from diffulex.contract.errors import StrategyError
+from diffulex.contract.layers import FreshRows, Plane
 from diffulex.contract.strategy import Forward, Prediction
 from diffulex.engine.schedule import needs
+from diffulex.engine.schedule.exact import Exact
 from diffulex.engine.schedule.job import Job
 from diffulex.engine.schedule.plan_checks import can_repeat, checked_plan, outline_of
 from diffulex.engine.schedule.span import Inputs, Span, rows_from
@@ -36,6 +38,8 @@ class Step:
     """It is all that is left of the plan, and not only the first part of a long span."""
     is_sampled: bool = False
     """It draws at a temperature, and so needs a seed."""
+    has_stages: bool = False
+    """It asks more of the device than a forward and a draw."""
     has_pages: bool = False
     """The scheduler has given it all that it needs, which a repeat need not ask for again."""
     guesses: "tuple[Step, ...]" = ()
@@ -43,6 +47,10 @@ class Step:
     """Once it has run: the prediction, or what kept it from having one."""
     seen: Seen | None = None
     """Once it has run, for a request that asks for activations."""
+    exact: Span | None = None
+    """Under `compare_exact`, the last of `spans`, unless the plan is exact itself."""
+    divergence: tuple[float, float] = (0.0, 1.0)
+    """Once that has run, as in `Divergence`."""
 
 
 class Course:
@@ -58,11 +66,14 @@ class Course:
         """The positions below have K/V that will not change."""
         self.steps = 0
         """The plans that predicted something, and have been applied."""
+        self.remembered: dict[Plane, set[int]] = {name: set() for name in job.plane_pages}
+        """The positions that each plane holds."""
         self.path: tuple[Span, ...] = ()
         """For a guess: the spans whose K/V it takes for granted, in the order in which they would be written."""
         if job.seq.model.has_draft_adapter and slots.on == OWN and not job.strategy.drafts_with_adapter:
             slots = slots._replace(on=slots.off)
         self._job, self._shift, self._slots = job, shift, slots
+        self._exact = Exact() if job.seq.params.compare_exact else None
         self._step: Step
         self._is_planned = False
         self._first = 0
@@ -84,6 +95,8 @@ class Course:
     def first_part(self, budget: int) -> Step | None:
         """The longest start of the plan within the budget that no later row is needed for, or else the shortest."""
         forward, first = self._step.forward, self._first
+        if forward.layers is not None:
+            return None
         end, reach, again = None, 0, first % self.seq.model.routing_block
         for cut in range(first + 1, min([*forward.predict, forward.end - 1]) + 1):
             if end is not None and again + cut - first > budget:
@@ -116,6 +129,10 @@ class Course:
             self.computed = forward.end
         if forward.final > self.final:
             self.final, self._outline = forward.final, None
+        if isinstance(forward.layers, FreshRows):
+            self.remembered["deltas"].update(forward.layers.always)
+        if forward.wants.kl:
+            self.remembered["outputs"].update(forward.listed)
         if forward.predict or any(branch.predict for branch in forward.branches):
             self.steps, self._seed = self.steps + 1, None
         seq.observe(self.steps, prediction)
@@ -134,6 +151,7 @@ class Course:
     def lose_kv(self) -> None:
         self.computed = self.final = 0
         self._outline, self._is_planned = None, False
+        self.remembered = {name: set() for name in self.remembered}
 
     def preempt(self) -> None:
         self.strategy.preempt(self.seq, self.state)
@@ -190,7 +208,13 @@ class Course:
             inputs.feed(branch, *its, branch.start, self._slots)
             needs.check_plan(branch, inputs.see, self.seq.model)
         span = self._lay_out(forward, first)
-        if span.draw and span.rows == span.stored and can_repeat(forward):
+        if isinstance(stage := forward.layers, FreshRows) and (
+            lacking := {*span.rows}.difference(stage.always, self.remembered["deltas"])
+        ):
+            raise StrategyError(
+                f"It reuses the deltas of position {min(lacking)}, which were never computed or are lost."
+            )
+        if span.draw and span.rows == span.stored and can_repeat(forward) and not self._exact:
             self._outline = outline_of(forward)
 
     def _lay_out(self, forward: Forward, first: int) -> Span:
@@ -201,6 +225,10 @@ class Course:
         self._first, self._outline = first, None
         for branch, inputs in zip(forward.branches, self._branches, strict=True) if self._branches else ():
             step.spans.append(Span.of(branch, inputs, branch.start, self._draw(branch, forward), shift, block, own))
+        if self._exact and (exact := self._exact.beside(own, self.seq, self.final, shift)):
+            step.exact = exact
+            step.spans.append(exact)
+        step.has_stages = bool(forward.hook or forward.layers or forward.wants.kl or step.exact)
         for span in step.spans:
             step.size += len(span.rows)
             step.is_sampled |= span.draw is not None and span.draw.temperature != 0

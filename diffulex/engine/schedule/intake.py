@@ -11,6 +11,7 @@ from diffulex.contract.errors import UsageError
 from diffulex.contract.params import SamplingParams, each_answer
 from diffulex.contract.sequence import Sequence
 from diffulex.contract.strategy import Strategy
+from diffulex.engine.planes import Planes
 from diffulex.engine.schedule import needs
 from diffulex.engine.schedule.collecting import Collector
 from diffulex.engine.schedule.job import Job
@@ -48,6 +49,7 @@ class Intake:
         self._tokenizer = tokenizer
         self._num_pages = num_pages
         self._ids = ids
+        self._planes = Planes(config)
         self._default = config.strategy()
         self._seen = {config.decoding_strategy}
 
@@ -85,6 +87,7 @@ class Intake:
         else:
             limit = min(len(ids) + params.max_tokens, max_len)
         seq = Sequence(ids, params, model, limit, model.mask_token_id if strategy.needs_mask else None)
+        seq.tokenizer, seq.eos_token_id = self._tokenizer.backend_tokenizer, self._tokenizer.eos_token_id
         req_id = next(self._ids)
         key = req_id if group is None else (hash(group),)  # which, unlike any object, is equal to its copy in a replica
         job = Job(req_id, seq, strategy, type(strategy).__name__, key, watched)
@@ -96,6 +99,11 @@ class Intake:
             raise  # the strategy refuses this request
         except Exception as error:
             job.error = job.blame(error)
+        if strategy.planes and not self._planes.fit:
+            raise UsageError(f"{job.strategy_name} keeps planes, which need a model whose layers are all alike.")
+        job.plane_pages, job.layers = self._planes.pages(strategy.planes, job.extent), len(model.architecture.layers)
+        if params.compare_exact:
+            job.speculative_steps = 0
         self._check_fit(job)
         if params.output_hidden_states or params.output_attentions:
             job.collector = Collector(seq, strategy, job.extent, model.architecture)
@@ -115,11 +123,13 @@ class Intake:
         if job.extent > self._config.max_model_len + MAX_BLOCK_SIZE:
             raise UsageError(f"The last block would end at {job.extent}, over {MAX_BLOCK_SIZE} past max_model_len.")
         page_size, seq = self._config.options.page_size, job.seq
-        pages = -(-job.extent // page_size) + -(-job.branch_rows // page_size)
+        private = job.branch_rows + job.extent * seq.params.compare_exact
+        pages = -(-job.extent // page_size) + -(-private // page_size) + sum(job.plane_pages.values())
+        beside = ", with their planes," if job.plane_pages else ", with their branches," * bool(private)
         if pages > self._num_pages:
             raise UsageError(
                 f"The request can never fit: {seq.prompt_len} prompt tokens and up to {seq.limit - seq.prompt_len} new "
-                f"ones{', with their branches,' * bool(job.branch_rows)} need {pages} K/V pages, and the pool has "
+                f"ones{beside} need {pages} K/V pages, and the pool has "
                 f"{self._num_pages}. Lower max_tokens or raise num_pages."
             )
 

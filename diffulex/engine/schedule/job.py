@@ -3,11 +3,12 @@
 import logging
 import traceback
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from diffulex.contract.errors import StrategyError
+from diffulex.contract.layers import Plane
 from diffulex.contract.outputs import Output
 from diffulex.contract.sequence import Sample, Sequence
 from diffulex.contract.strategy import Strategy
@@ -33,6 +34,9 @@ class Job:
     """No forward ends past this position."""
     branch_rows: int = 0
     """No plan's branches have more rows."""
+    plane_pages: dict[Plane, int] = field(default_factory=dict)
+    layers: int = 1
+    """The model's, by which a row that skips some is counted."""
     speculative_steps: int = 0
     collector: Collector | None = None
     """If the request asks for activations."""
@@ -45,6 +49,7 @@ class Job:
         samples: list[Sample] | None = None if seq.samples is None else []
         output = Output(self.id, given, max_tokens=holes or seq.params.max_tokens, trace=seq.trace, samples=samples)
         output.gapped_prompt = seq.draft(0) if holes else None
+        output.counters, output.divergences = seq.counters, [] if seq.params.compare_exact else None
         return output
 
     def blame(self, error: Exception) -> str:

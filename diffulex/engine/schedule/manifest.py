@@ -1,14 +1,17 @@
 """Turns the steps of one launch into its work, and hands each step its share of the results."""
 
 import itertools
-from collections.abc import Iterable
+import math
 
 import numpy as np
 import torch
 
+from diffulex.contract.errors import StrategyError
 from diffulex.contract.strategy import Prediction
+from diffulex.engine.planes import Planes
+from diffulex.engine.schedule import staging
 from diffulex.engine.schedule.course import NotFiniteError, Step
-from diffulex.engine.schedule.flatten import flatten
+from diffulex.engine.schedule.flatten import flatten, slots_of
 from diffulex.engine.schedule.request import Request
 from diffulex.engine.work import Hooked, Results, Work
 from diffulex.kernels.sampling import RESULTS
@@ -26,9 +29,11 @@ class Manifest:
         self._pairs = [(request, each) for request, step in pairs for each in (step, *step.guesses)]
         self._spans = [span for _, step in self._pairs for span in step.spans]
         self._draws = [span.draw for span in self._spans if span.draw]
-        self._hooked: list[Step] = []
+        # The steps that each part of the results is for.
+        self._hooked, self._asking, self._recalling, self._comparing = (list[Step]() for _ in range(4))
+        self._groups: list[list[Step]] = []
 
-    def work(self, page_size: int, scratch_page: int, copies: dict[int, int]) -> Work:
+    def work(self, planes: Planes, page_size: int, scratch_page: int, copies: dict[int, int]) -> Work:
         """`copies` maps a K/V slot to the one that it is to be copied from."""
         pages = [request.pages for request, step in self._pairs for _ in step.spans]
         batch, positions, soft = flatten(self._spans, pages, page_size, scratch_page)
@@ -40,8 +45,8 @@ class Manifest:
         work = Work(batch, self._sampler.table(self._draws, positions), soft=soft)
         if copies:
             work.copies = torch.tensor([[*copies.values()], [*copies]])
-        if any([request.collector or step.forward.hook for request, step in self._pairs]):  # noqa: C419
-            self._add_stages(work)
+        if any([request.collector or step.has_stages for request, step in self._pairs]):  # noqa: C419
+            self._add_stages(work, planes, scratch_page)
         return work
 
     def deliver(self, results: Results) -> None:
@@ -53,48 +58,81 @@ class Manifest:
             each = iter(predictions)
             for _, step in self._pairs:
                 step.outcome, *branches = (next(each) if span.draw else Prediction() for span in step.spans)
-                step.outcome.branches = branches
+                step.outcome.branches = branches[: len(step.forward.branches)]
+        self._deliver_divergences(results.divergences)
+        for step, seen in zip(self._asking, results.seen, strict=True):
+            step.seen = seen
+        for steps, folded in zip(self._groups, results.groups, strict=True):
+            for index, step in enumerate(steps):
+                if isinstance(folded, Exception):
+                    step.outcome = folded
+                elif len(folded) and isinstance(step.outcome, Prediction):
+                    step.outcome.folded = folded[index, : max(step.spans[0].see)].tolist()
         for step, values in zip(self._hooked, results.hooks, strict=True):
             _take_hooked(step, values)
-        if results.seen:
-            for step, seen in zip(
-                (step for request, step in self._pairs if request.collector), results.seen, strict=True
-            ):
-                step.seen = seen
         if np.isnan(results.rows[:, RESULTS.index("confidence")]).any():
-            _fail_not_finite(step for _, step in self._pairs)
+            for _, step in self._pairs:
+                step.outcome = NotFiniteError() if _has_nan(step) else step.outcome
 
-    def _add_stages(self, work: Work) -> None:
-        index, first, starts = 0, 0, work.batch.starts.tolist()
+    def _add_stages(self, work: Work, planes: Planes, scratch_page: int) -> None:
+        starts, page_size, span, first = work.batch.starts.tolist(), work.batch.page_size, 0, 0
+        staged, recalled, places, compared = list[staging.Placed](), list[int](), list[np.ndarray](), list[range]()
         for request, step in self._pairs:
-            rows = range(first, first + sum(len(span.predict) for span in step.spans))
-            if step.forward.hook is not None and rows:
+            forward, own = step.forward, range(first, first + len(step.spans[0].predict))
+            end = first + sum(len(each.predict) for each in step.spans)
+            rows = range(first, end - len(own) * bool(step.exact))
+            if forward.hook is not None and rows:
                 self._hooked.append(step)
                 work.staged.append(rows)
-                work.hooks.append(Hooked(step.forward.hook, rows, len(step.spans[0].predict)))
+                work.hooks.append(Hooked(forward.hook, rows, len(own)))
             if request.collector is not None:
-                work.asks.append(request.collector.ask(step.spans[0], index, starts[index]))
-            index, first = index + len(step.spans), rows.stop
+                self._asking.append(step)
+                slots = slots_of(np.array(request.pages, np.int64), page_size)
+                work.asks.append(request.collector.ask(step.spans[0], starts[span], slots))
+            if forward.layers is not None:
+                staged.append(staging.Placed(request, step, starts[span]))
+            if forward.wants.kl and own:
+                self._recalling.append(step)
+                recalled += own
+                places.append(planes.places("outputs", request.planes["outputs"], forward.listed, scratch_page))
+            if step.exact:
+                self._comparing.append(step)
+                compared += range(rows.stop, end), own
+            span, first = span + len(step.spans), end
+        if staged:
+            work.layers, self._groups = staging.gather(staged, starts[-1], planes, page_size, scratch_page)
+        if recalled:
+            work.recalled = torch.tensor(recalled), torch.from_numpy(np.concatenate(places))
+        if compared:
+            work.compared = torch.tensor([[*itertools.chain(*compared[side::2])] for side in (0, 1)])
+
+    def _deliver_divergences(self, divergences: np.ndarray) -> None:
+        for step in self._recalling:
+            assert isinstance(step.outcome, Prediction)
+            positions, known = step.forward.listed, step.course.remembered["outputs"]
+            pairs = zip(positions, divergences[: len(positions), 0].tolist(), strict=True)
+            step.outcome.kl = {position: kl if position in known else math.inf for position, kl in pairs}
+            divergences = divergences[len(positions) :]
+        for step in self._comparing:
+            its, divergences = np.split(divergences, [len(step.forward.predict)])
+            step.divergence = max(0.0, float(its[:, 0].mean())), float(its[:, 1].mean())
 
 
 def _take_hooked(step: Step, values: np.ndarray | Exception) -> None:
+    own = step.outcome
     if isinstance(values, Exception):
         step.outcome = values
-        return
+    elif isinstance(own, Prediction):
+        plans = [step.forward, *step.forward.branches]
+        if len(values) < sum(len(plan.predict) for plan in plans):  # the hook gave the branches no logits
+            own.branches = []
+        rows = iter(values[:, 1:].tolist())
+        for plan, prediction in zip(plans, [own, *own.branches], strict=False) if values.shape[1] > 1 else ():
+            prediction.values = dict(zip(plan.listed, itertools.islice(rows, len(plan.predict)), strict=True))
+        if np.isfinite(values[:, 0]).all() and _has_nan(step):
+            step.outcome = StrategyError("Its hook left a position no token to draw, or made a logit NaN or +inf.")
+
+
+def _has_nan(step: Step) -> bool:
     own = step.outcome
-    assert isinstance(own, Prediction)
-    if len(values) < sum(len(span.predict) for span in step.spans):  # the hook gave the branches no logits
-        own.branches = []
-    rows = iter(values.tolist())
-    for span, prediction in zip(step.spans, [own, *own.branches], strict=False) if values.shape[1] else ():
-        prediction.values = dict(zip(span.forward.listed, itertools.islice(rows, len(span.predict)), strict=True))
-
-
-def _fail_not_finite(steps: Iterable[Step]) -> None:
-    for step in steps:
-        own = step.outcome
-        if (
-            isinstance(own, Prediction)
-            and np.isnan([sum(its.confidence.values()) for its in (own, *own.branches)]).any()
-        ):
-            step.outcome = NotFiniteError()
+    return isinstance(own, Prediction) and math.isnan(sum(sum(it.confidence.values()) for it in (own, *own.branches)))

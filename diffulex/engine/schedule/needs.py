@@ -18,18 +18,24 @@ def check_request(seq: Sequence, extent: int) -> None:
         raise UsageError("A torch module of your own gives no activations. Put hooks on the module instead.")
 
 
+def reads_stale(forward: Forward, see: "array[int]") -> bool:
+    """Whether it reads K/V that were computed from tokens which may have changed since."""
+    start, end = forward.start, forward.end
+    return forward.rows is not None or max(see[start:end]) > end or max(see[:start], default=0) > start
+
+
 def check_plan(forward: Forward, see: "array[int]", model: ModelFacts) -> None:
     """`see` is that of every position, as last fed. The module computes all that the span reads again."""
     if model.offers is None:
         return
-    start, end = forward.start, forward.end
+    end = forward.end
     needs: set[Need] = {"mask"}
     if not forward.hide and set(see[:end]) == {end}:
         needs = {"full"}
     elif not forward.hide and see[:end] == array("q", range(1, end + 1)):
         needs = {"causal"}
     asked: dict[Need, bool] = {
-        "stale": forward.rows is not None or max(see[start:end]) > end or max(see[:start], default=0) > start,
+        "stale": reads_stale(forward, see) or forward.layers is not None or forward.wants.kl,
         "positions": forward.position_ids is not None,
         "soft": forward.embeds is not None,
     }

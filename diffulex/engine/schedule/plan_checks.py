@@ -15,13 +15,11 @@ from diffulex.contract.sequence import Sequence
 from diffulex.contract.strategy import Embeds, Forward, Hook, Wants
 from diffulex.engine.schedule.job import Job
 from diffulex.engine.schedule.span import shift_of
+from diffulex.engine.schedule.stage_checks import check_stages
+from diffulex.engine.schedule.values import LISTS, WHOLE, expect, listed, whole_numbers, within
 
 Rows = tuple["array[int]", "array[int]"]
 """A span's input ids and key bounds."""
-
-_WHOLE = (int, numbers.Integral)
-_LISTS = (list, range, tuple, abc.Sequence)
-"""The abstract classes come last, since asking them is slow."""
 
 _FREE_PARTS = ("start", "end", "see", "final", "predict", "wants")
 _rare_parts = operator.attrgetter(
@@ -38,6 +36,7 @@ def can_repeat(forward: Forward) -> bool:
         type(forward.see) is int
         and forward.see <= forward.end
         and forward.wants.logprob_of is None
+        and not forward.wants.kl
         and all(map(operator.is_, _rare_parts(forward), _UNUSED))
     )
 
@@ -45,26 +44,30 @@ def can_repeat(forward: Forward) -> bool:
 def checked_plan(forward: Forward, seq: Sequence, job: Job, computed: int, final: int, shift: int) -> list[Rows]:
     """For the plan and then for each branch. The request has K/V below `computed`, and for good below `final`."""
     if type(forward) is not Forward:
-        _expect("plan", forward, Forward, "a Forward")
+        expect("plan", forward, Forward, "a Forward")
     found = [_checked_span(forward, seq, job.extent, computed, final, shift)]
+    if forward.layers is not None or forward.wants.kl:
+        check_stages(forward, seq, job.plane_pages, final)
     if forward.hook is not None:
-        _expect("hook", forward.hook, Hook, "a Hook")
-        _expect("hook.function", forward.hook.function, abc.Callable, "a function")
-        _expect("hook.arguments", forward.hook.arguments, tuple, "a tuple")
+        expect("hook", forward.hook, Hook, "a Hook")
+        expect("hook.function", forward.hook.function, abc.Callable, "a function")
+        expect("hook.arguments", forward.hook.arguments, tuple, "a tuple")
     if type(forward.branches) is tuple and not forward.branches:
         return found
-    _expect("branches", forward.branches, _LISTS, "a list of Forwards")
+    expect("branches", forward.branches, LISTS, "a list of Forwards")
     rows = 0
     for index, branch in enumerate(forward.branches):
-        _expect(f"branches[{index}]", branch, Forward, "a Forward")
-        if branch.branches or branch.hook is not None or branch.final:
+        expect(f"branches[{index}]", branch, Forward, "a Forward")
+        if branch.branches or branch.hook is not None or branch.final or branch.layers is not None:
             raise StrategyError(
-                f"Its branch {index} has `branches`, a `hook` or `final`, which only the plan may have."
+                f"Its branch {index} has `branches`, a `hook`, `layers` or `final`, which only the plan may have."
             )
         try:
             found.append(_checked_span(branch, seq, job.extent, max(computed, forward.end), 0, shift))
         except StrategyError as error:
             raise StrategyError(f"In branch {index}, which reads only its own rows and its parent's: {error}") from None
+        if branch.wants.kl:
+            raise StrategyError(f"Its branch {index} wants `kl`, which only the plan may.")
         rows += branch.end - branch.start if branch.rows is None else len(branch.rows)
     if rows > job.branch_rows:
         raise StrategyError(f"Its branches have {rows} rows, but its `branch_rows` promised at most {job.branch_rows}.")
@@ -75,28 +78,28 @@ def _checked_span(forward: Forward, seq: Sequence, extent: int, computed: int, f
     start, end = forward.start, forward.end
     if not (type(start) is type(end) is type(forward.final) is int and type(forward.adapter) is bool):
         for name in ("start", "end", "final"):
-            _expect(name, getattr(forward, name), _WHOLE, "a whole number")
-        _expect("adapter", forward.adapter, bool, "True or False")
+            expect(name, getattr(forward, name), WHOLE, "a whole number")
+        expect("adapter", forward.adapter, bool, "True or False")
     if not 0 <= start < end <= extent:
         raise StrategyError(f"Its span {start}..{end} is empty, or not within its extent 0..{extent}.")
     if start > computed:
         raise StrategyError(f"Its span starts at {start}, but positions from {computed} on have no K/V.")
-    ids = _array("tokens", seq.tokens[start:end] if forward.tokens is None else forward.tokens)
-    one_bound = type(forward.see) is not list and isinstance(forward.see, _WHOLE)
-    see = _array("see", [forward.see]) * (end - start) if one_bound else _array("see", forward.see)
+    ids = whole_numbers("tokens", seq.tokens[start:end] if forward.tokens is None else forward.tokens)
+    one_bound = type(forward.see) is not list and isinstance(forward.see, WHOLE)
+    see = whole_numbers("see", [forward.see]) * (end - start) if one_bound else whole_numbers("see", forward.see)
     if not len(ids) == len(see) == end - start:
         raise StrategyError(f"Its span {start}..{end} has {len(ids)} tokens and {len(see)} entries in `see`.")
     if forward.tokens is not None:
-        _within("tokens", ids, 0, seq.model.vocab_size)
+        within("tokens", ids, 0, seq.model.vocab_size)
     if not (one_bound and 0 < see[0] <= end):
-        _within("see", {*see}, 1, max(end, computed) + 1)
+        within("see", {*see}, 1, max(end, computed) + 1)
     if forward.alignment not in (None, "shift", "no_shift"):
         raise StrategyError(f"It has the unknown alignment {forward.alignment!r}.")
     shift = shift_of(forward, shift)
     # A gap at the very start has no row before it, and is read from its own.
-    _within("predict", _listed("predict", forward.predict), min(shift, seq.prompt_len), forward.end + shift)
+    within("predict", listed("predict", forward.predict), min(shift, seq.prompt_len), forward.end + shift)
     if forward.predict_as is not None:
-        _within("predict_as", _listed("predict_as", forward.predict_as), 0, extent + 1)
+        within("predict_as", listed("predict_as", forward.predict_as), 0, extent + 1)
         if not len({*forward.predict_as}) == len(forward.predict_as) == len(forward.predict):
             raise StrategyError(f"Its `predict_as` must list {len(forward.predict)} different positions.")
     if seq.model.routing_block > 1:
@@ -115,7 +118,7 @@ def _checked_span(forward: Forward, seq: Sequence, extent: int, computed: int, f
 def _check_extras(forward: Forward, seq: Sequence, see: "array[int]", computed: int, final: int) -> None:
     changeable = range(max(forward.start, final, forward.final), forward.end)
     if forward.anchor is not None:
-        _within("anchor", [forward.anchor], changeable.start, forward.end + 1)
+        within("anchor", [forward.anchor], changeable.start, forward.end + 1)
     if forward.embeds is not None:
         _check_embeds(forward.embeds, changeable, seq)
     if forward.rows is not None:
@@ -135,8 +138,8 @@ def _check_whole_blocks(forward: Forward, see: "array[int]", block: int) -> None
 
 
 def _check_embeds(embeds: Embeds, changeable: range, seq: Sequence) -> None:
-    _expect("embeds", embeds, Embeds, "an Embeds")
-    _within("embeds.positions", _listed("embeds.positions", embeds.positions), changeable.start, changeable.stop)
+    expect("embeds", embeds, Embeds, "an Embeds")
+    within("embeds.positions", listed("embeds.positions", embeds.positions), changeable.start, changeable.stop)
     if not isinstance(embeds.vectors, Tensor):
         _check_blends(embeds, seq)
     elif (shape := tuple(embeds.vectors.shape)) != (len(embeds.positions), seq.model.hidden_size):
@@ -145,7 +148,7 @@ def _check_embeds(embeds: Embeds, changeable: range, seq: Sequence) -> None:
 
 def _check_blends(embeds: Embeds, seq: Sequence) -> None:
     blends: Any = embeds.vectors
-    _expect("embeds.vectors", blends, _LISTS, "a list of blends or a tensor")
+    expect("embeds.vectors", blends, LISTS, "a list of blends or a tensor")
     if len(blends) != len(embeds.positions):
         raise StrategyError(f"It has {len(embeds.positions)} soft positions, which need one blend each.")
     try:
@@ -155,12 +158,12 @@ def _check_blends(embeds: Embeds, seq: Sequence) -> None:
         is_finite = False
     if not is_finite:
         raise StrategyError("Each of its blends must be a list of (token, weight), with finite weights.")
-    _within("embeds.vectors", tokens, 0, seq.model.vocab_size)
+    within("embeds.vectors", tokens, 0, seq.model.vocab_size)
 
 
 def _check_rows(forward: Forward, computed: int, final: int) -> None:
-    rows = list(_listed("rows", forward.rows))
-    _within("rows", rows, forward.start, forward.end)
+    rows = list(listed("rows", forward.rows))
+    within("rows", rows, forward.start, forward.end)
     if not rows or rows != sorted(set(rows)):
         raise StrategyError("Its `rows` must list at least one position, in rising order and each once.")
     if left_out := {*range(computed, forward.end), *range(final, forward.final)}.difference(rows):
@@ -171,63 +174,34 @@ def _check_unusual(forward: Forward, see: "array[int]", changeable: range) -> No
     """Final rows are shared by their tokens and what they see, so they can have neither."""
     start = forward.start
     if forward.position_ids is not None:
-        ids = _array("position_ids", forward.position_ids)
+        ids = whole_numbers("position_ids", forward.position_ids)
         if len(ids) != len(see):
             raise StrategyError(f"Its span {start}..{forward.end} has {len(ids)} entries in `position_ids`.")
-        _within("position_ids", ids, 0, 2**24)
+        within("position_ids", ids, 0, 2**24)
         if any(ids[row - start] != row for row in range(start, min(changeable.start, forward.end))):
             raise StrategyError(
                 f"Its `position_ids` must equal the positions below {changeable.start}, which are final."
             )
     if forward.hide is not None:
-        _expect("hide", forward.hide, abc.Mapping, "a mapping from a row's position to the key that it is blind to")
-        _within("hide", forward.hide, changeable.start, changeable.stop)
+        expect("hide", forward.hide, abc.Mapping, "a mapping from a row's position to the key that it is blind to")
+        within("hide", forward.hide, changeable.start, changeable.stop)
         for row, key in forward.hide.items():
             if see[row - start] == 1:
                 raise StrategyError(f"Its `hide` leaves position {row} nothing to see.")
-            _within(f"hide[{row}]", [key], 0, see[row - start])
+            within(f"hide[{row}]", [key], 0, see[row - start])
 
 
 def _check_wants(wants: Wants, count: int, seq: Sequence) -> None:
-    _expect("wants", wants, Wants, "a Wants")
+    expect("wants", wants, Wants, "a Wants")
     if wants.distribution not in ("untempered", "tempered", "filtered"):
         raise StrategyError(f"It wants the unknown distribution {wants.distribution!r}.")
     if wants.temperature is not None and not (
         isinstance(wants.temperature, numbers.Real) and 0 <= float(wants.temperature) < math.inf
     ):
         raise StrategyError(f"It wants the temperature {wants.temperature!r}.")
-    if not (isinstance(wants.top_k, _WHOLE) and 0 <= wants.top_k <= seq.model.num_tokens):
+    if not (isinstance(wants.top_k, WHOLE) and 0 <= wants.top_k <= seq.model.num_tokens):
         raise StrategyError(f"It wants the top {wants.top_k!r} of {seq.model.num_tokens} tokens.")
     if wants.logprob_of is not None:
-        if len(_listed("logprob_of", wants.logprob_of)) != count:
+        if len(listed("logprob_of", wants.logprob_of)) != count:
             raise StrategyError(f"It wants {len(wants.logprob_of)} log-probabilities for {count} positions.")
-        _within("logprob_of", wants.logprob_of, 0, seq.model.vocab_size)
-
-
-def _expect(name: str, value: object, kind: Any, allowed: str) -> None:
-    if not isinstance(value, kind):
-        raise StrategyError(f"Its `{name}` must be {allowed}, not {type(value).__name__}.")
-
-
-def _listed(name: str, values: Any) -> abc.Sequence[int]:
-    _expect(name, values, _LISTS, "a list, a tuple or a range")
-    return values
-
-
-def _array(name: str, values: Any) -> "array[int]":
-    try:
-        return array("q", values)
-    except (TypeError, OverflowError):
-        raise StrategyError(f"Its `{name}` must be a list of whole numbers, one for each position.") from None
-
-
-def _within(name: str, values: abc.Iterable[int], low: int, end: int) -> None:
-    try:
-        ordered = sorted(values)  # they usually are, which makes this cheaper than min and max
-        is_whole = isinstance(sum(ordered), _WHOLE)
-    except TypeError:
-        is_whole = False
-    if not is_whole:
-        raise StrategyError(f"Its `{name}` holds something other than whole numbers.")
-    if ordered and (ordered[0] < low or ordered[-1] >= end):
-        raise StrategyError(f"Its `{name}` runs from {ordered[0]} to {ordered[-1]}, outside {low}..{end - 1}.")
+        within("logprob_of", wants.logprob_of, 0, seq.model.vocab_size)

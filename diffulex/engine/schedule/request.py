@@ -5,7 +5,8 @@ from array import array
 from collections.abc import Iterator
 
 from diffulex.contract.errors import StrategyError
-from diffulex.contract.outputs import FinishReason
+from diffulex.contract.layers import FreshRows
+from diffulex.contract.outputs import Divergence, FinishReason
 from diffulex.contract.strategy import Prediction
 from diffulex.engine.schedule import speculation
 from diffulex.engine.schedule.course import Course, NotFiniteError, Step
@@ -28,6 +29,9 @@ class Request:
         self.pages = array("q")
         self.lent = array("q")
         """The pages of its branches and guesses, which it holds for one launch."""
+        self.planes = {name: array("q") for name in job.plane_pages}
+        self.plane_pages = job.plane_pages
+        """How many pages each plane has while the request runs."""
         self.prefix = PrefixKeys(page_size)
         self.published = 0
         """The pages below have been offered to the prefix cache."""
@@ -35,7 +39,7 @@ class Request:
         """Its steps when a change to the model last cost it its K/V."""
         self.speculative_steps = job.speculative_steps
         self.collector = job.collector
-        self._watched, self._blame = job.watched, job.blame
+        self._watched, self._blame, self._layers = job.watched, job.blame, job.layers
         self._stopper = Stopper(job.seq, self.output, decode, job.watched)
         self._last: Prediction | None = None
         self._idle_forwards = self._most_filled = 0
@@ -64,6 +68,8 @@ class Request:
         if not output.positions_computed:
             output.cached_tokens = own.stored[0] if own.stored else own.forward.end
         output.positions_computed += step.size
+        if step.exact or step.forward.layers:
+            output.positions_computed -= self._uncounted(step)
         output.new_tokens = 0
         if step.seen and self.collector and (excess := self.collector.take(own, step.seen, step.is_last)):
             self.fail(excess)
@@ -71,7 +77,7 @@ class Request:
         if not step.is_last:
             course.has_kv(own.rows[-1] + 1)
             return []
-        kept = self._take(step)
+        divergence, kept = step.divergence, self._take(step)
         if guesses:
             output.positions_computed += sum(guess.size for guess in guesses)
             while guesses and self.plan() and (guess := speculation.matching(course, [own, *kept], guesses)):
@@ -80,14 +86,15 @@ class Request:
         if course.steps > output.steps:
             output.steps = course.steps
             output.nfe += 1
+            if output.divergences is not None:
+                output.divergences.append(Divergence(course.steps, *divergence))
         if self._watched and not output.finish_reason:
             self._update_draft()
         return kept
 
     def preempt(self) -> None:
-        """Forget the K/V. The scheduler has taken the pages back."""
+        """The K/V are lost. The scheduler has taken the pages back."""
         self.prefix.clear()
-        self.output.preemptions += 1
         try:
             if self.collector is not None:
                 self.collector.preempt(self.course.next_start())
@@ -106,6 +113,13 @@ class Request:
         logger.warning("Request %d failed. %s", self.output.req_id, message)
         self.output.error = message
         self.finish("error")
+
+    def _uncounted(self, step: Step) -> int:
+        """Of the step's rows: the exact forward's, which only measure, and the share that layers skipped."""
+        stage, skipped = step.forward.layers, 0
+        if isinstance(stage, FreshRows):
+            skipped = round((len(step.spans[0].rows) - len(stage.always) - stage.count) * (1 - 1 / self._layers))
+        return skipped + (len(step.exact.rows) if step.exact else 0)
 
     def _take(self, step: Step) -> list[Span]:
         """Apply the step's prediction. Gives the branch that the strategy kept, if any."""

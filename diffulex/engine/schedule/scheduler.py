@@ -5,6 +5,7 @@ from collections import Counter, deque
 from collections.abc import Hashable, Sequence
 
 import numpy as np
+import torch
 
 from diffulex.contract.engine_options import EngineOptions
 from diffulex.engine.schedule.course import Step
@@ -12,6 +13,7 @@ from diffulex.engine.schedule.flatten import slots_of
 from diffulex.engine.schedule.pages import PagePool
 from diffulex.engine.schedule.request import Request
 from diffulex.engine.schedule.waiting import Waiting
+from diffulex.engine.work import Swap
 
 
 class Scheduler:
@@ -30,12 +32,16 @@ class Scheduler:
         """Retired requests, until the engine collects them."""
         self.copies: dict[int, int] = {}
         """The slots that are to take a kept branch's K/V, each with its source. The next launch does that first."""
+        self.swaps: list[Swap] = []
+        """Those that the next launch is to make."""
         self.shares = options.enable_prefix_caching
         """Whether the prefix cache is in use."""
         self._options, self._page_size = options, options.page_size
         self._seats = Counter[Hashable]()
         """The running requests of each group."""
         self._outdated: set[Request] = set()
+        self._swapped: dict[Request, int] = {}
+        """Those whose K/V and planes are in the host's memory, with how many pages of K/V they had."""
 
         self._round: deque[Request] = deque()
         """The running requests whose turn in this round is still to come."""
@@ -64,7 +70,7 @@ class Scheduler:
             # One step between two rebuilds, or a model that changes all the time would keep it from ever ending.
             if request in self._outdated and request.output.steps > request.rebuilt_at:
                 request.rebuilt_at = request.output.steps
-                self.preempt(request)
+                self.preempt(request, may_swap=False)
         self._budget, self._under_way = self._options.max_num_batched_tokens, set()
         if self._take_turns():  # the rest of the last round, and then a new one
             self._round, self._newcomers = deque(self.running), self._options.max_num_reqs
@@ -78,7 +84,7 @@ class Scheduler:
 
     def advance(self) -> None:
         """The launch has run. Let each request take its step, and see to its pages."""
-        self.copies = {}
+        self.copies, self.swaps = {}, []
         for request, step in [*self._steps.items()]:
             final = request.course.final
             if kept := request.advance(step):
@@ -99,11 +105,22 @@ class Scheduler:
         """The model has changed, so no K/V may be used again."""
         self.pool.forget_all()
         self._outdated = set(self.running)
+        for request in [*self._swapped]:
+            self._release(request)
+            request.preempt()
 
-    def preempt(self, request: Request) -> None:
-        self._unseat(request)
+    def preempt(self, request: Request, may_swap: bool = True) -> None:
+        request.output.preemptions += 1
+        if swaps := may_swap and request.course.strategy.swaps and request not in self._outdated and request.pages:
+            self._swapped[request] = len(request.pages)
+            self.swaps.append(Swap(request.output.req_id, self._slots(request, len(request.pages)), is_out=True))
+            if step := request.plan():
+                step.has_pages, step.guesses = False, ()
+        keeps = swaps or (may_swap and request in self._swapped)  # it may have been admitted, and have no pages yet
+        self._unseat(request, keeps_kv=bool(keeps))
         self.waiting.add(request, in_front=True)
-        request.preempt()
+        if not keeps:
+            request.preempt()
 
     def retire(self, request: Request) -> None:
         """Take back the pages of a request that has ended, wherever it was."""
@@ -166,7 +183,7 @@ class Scheduler:
         """The request's step, less what the prefix cache has of it."""
         course, prefix, page_size = request.course, request.prefix, self._page_size
         step = course.plan()
-        if not (self.shares and (final := step.forward.final) > course.final):
+        if request in self._swapped or not (self.shares and (final := step.forward.final) > course.final):
             return step
         prefix.extend(course.inputs.ids, course.inputs.see, final, course.inputs.adapters)
         held = len(request.pages)
@@ -221,18 +238,24 @@ class Scheduler:
 
     def _needs(self, request: Request, steps: Sequence[Step]) -> tuple[int, int]:
         """The pages that these steps lack: the request's own, up to where they reach, and those for private K/V."""
-        end = private = 0
+        end, private = self._swapped.get(request, 0) * self._page_size, 0
         for step in steps:
             for span in step.spans:
                 end = max(end, span.forward.end)
                 private += 0 if span.parent is None else len(span.stored)
-        return max(0, -(-end // self._page_size) - len(request.pages)), -(-private // self._page_size) - len(
-            request.lent
-        )
+        own = max(0, -(-end // self._page_size) - len(request.pages))
+        for name, pages in request.planes.items():
+            own += request.plane_pages[name] - len(pages)
+        return own, -(-private // self._page_size) - len(request.lent)
 
     def _take_pages(self, request: Request, steps: Sequence[Step], own: int, private: int) -> None:
+        for name, pages in request.planes.items():
+            own -= (missing := request.plane_pages[name] - len(pages))
+            pages.extend(self.pool.take() for _ in range(missing))
         for pages in [request.pages] * own + [request.lent] * private:
             pages.append(self.pool.take())
+        if request in self._swapped:
+            self.swaps.append(Swap(request.output.req_id, self._slots(request, self._swapped.pop(request))))
         if request.lent:
             slots = slots_of(np.array(request.lent, np.int64), self._page_size)
             for span in (span for step in steps for span in step.spans if span.parent is not None):
@@ -244,21 +267,26 @@ class Scheduler:
         step.guesses = ()
 
     def _recover(self) -> None:
-        """The last launch was interrupted. Its steps can run again, unless its copies may or may not have been made."""
+        """The last launch was interrupted. Its steps can run again, unless it may have changed what they read."""
         for request, step in self._steps.items():
             self._take_back(request, step)
-        if self.copies:
-            self.pool.forget_all()
+        if self.copies or self.swaps or any(it.forward.layers or it.forward.wants.kl for it in self._steps.values()):
+            self.outdate()
             for request in reversed([*self.running]):
-                self.preempt(request)
-        self._steps, self.copies = {}, {}
+                self.preempt(request, may_swap=False)
+        self._steps, self.copies, self.swaps = {}, {}, [swap._replace(slots=None) for swap in self.swaps]
 
     def _first_to_go(self) -> Request:
         """The newest request of the largest group."""
         return max(reversed(self.running), key=lambda request: self._seats[request.group])
 
-    def _unseat(self, request: Request) -> None:
-        self._release(request)
+    def _slots(self, request: Request, count: int) -> torch.Tensor:
+        """Of the first so many of its pages, and of its planes."""
+        pages = np.array([*request.pages[:count], *itertools.chain(*request.planes.values())], np.int64)
+        return torch.from_numpy(slots_of(pages, self._page_size))
+
+    def _unseat(self, request: Request, keeps_kv: bool = False) -> None:
+        self._release(request, keeps_kv)
         self._steps.pop(request, None)
         self._outdated.discard(request)
         if request in self.running:
@@ -267,9 +295,12 @@ class Scheduler:
             if not self._seats[request.group]:
                 del self._seats[request.group]
 
-    def _release(self, request: Request) -> None:
-        self.pool.release(request.lent)
-        self.pool.release(request.pages)
-        del request.lent[:], request.pages[:]
+    def _release(self, request: Request, keeps_kv: bool = False) -> None:
+        for pages in (request.lent, request.pages, *request.planes.values()):
+            self.pool.release(pages)
+            del pages[:]
         request.published = 0
-        request.course.lose_kv()
+        if not keeps_kv:
+            request.course.lose_kv()
+            if self._swapped.pop(request, None) is not None:
+                self.swaps.append(Swap(request.output.req_id, None))

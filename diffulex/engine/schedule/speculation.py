@@ -8,7 +8,11 @@ import dataclasses
 import heapq
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
 
 from diffulex.contract.strategy import Forward, Guessed, Prediction
 from diffulex.engine.schedule.course import Course, Step
@@ -62,7 +66,7 @@ def matching(course: Course, path: Sequence[Span], candidates: Sequence[Step]) -
 def _successor(parent: Step, last: Prediction, taken: frozenset[int]) -> tuple[Step, frozenset[int]] | None:
     """The step after `parent` if the model thought as it last did, except of `taken`, and the positions written."""
     forward = parent.forward
-    if forward.wants.embedding or not last.token.keys() >= set(forward.listed):
+    if forward.wants.embedding or _uses_planes(forward) or not last.token.keys() >= set(forward.listed):
         return None
     try:
         course = parent.course.fork()
@@ -77,7 +81,7 @@ def _successor(parent: Step, last: Prediction, taken: frozenset[int]) -> tuple[S
         course.seed()
     except Exception:  # The copy was told what the model never said, so it may fail where the real request won't.
         return None
-    if any(span.forward.embeds is not None for span in guess.spans):
+    if _uses_planes(guess.forward) or any(span.forward.embeds is not None for span in guess.spans):
         return None
     return guess, frozenset(before.difference(seq.masked(0, forward.end + 1)))
 
@@ -99,8 +103,26 @@ def _showing(path: Sequence[Span], span: Span) -> list[Span]:
     return [earlier for earlier in path if earlier.parent is not None and not span.covers(earlier)]
 
 
-def _are_equal(one: Forward, other: Forward) -> bool:
+def _uses_planes(forward: Forward) -> bool:
+    """Such a forward changes what the request remembers, and a guess has no copy of that."""
+    return forward.layers is not None or forward.wants.kl
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    """By value, also where a hook's arguments hold tensors or arrays, which `==` can't say of."""
+    if one is other:
+        return True
+    if isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor):
+        return (one.device, one.dtype) == (other.device, other.dtype) and torch.equal(one, other)
+    if isinstance(one, torch.Tensor | np.ndarray) or isinstance(other, torch.Tensor | np.ndarray):
+        return type(one) is type(other) and one.dtype == other.dtype and np.array_equal(one, other)
+    if type(one) is type(other) and dataclasses.is_dataclass(one):
+        return all(_are_equal(getattr(one, it.name), getattr(other, it.name)) for it in dataclasses.fields(one))
+    if isinstance(one, Mapping) and isinstance(other, Mapping):
+        return one.keys() == other.keys() and all(_are_equal(one[key], other[key]) for key in one)
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple) and not {*map(type, one)} <= {int, float}:
+        return len(one) == len(other) and all(map(_are_equal, one, other))
     try:
-        return one == other
-    except (RuntimeError, ValueError):  # a tensor or an array among a hook's arguments is neither equal nor unequal
+        return bool(one == other)
+    except (RuntimeError, ValueError):  # an object of the user's that holds a tensor
         return False

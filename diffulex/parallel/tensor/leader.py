@@ -32,8 +32,11 @@ class LeadingRunner(DecoderRunner):
             raise
 
     def launch(self, work: Work) -> Ticket:
-        """Hooks stay here, since they are the user's code and only this rank's results are read."""
-        with self.workers.calling("launch", dataclasses.replace(work, hooks=[])):
+        """The stages' functions stay here, since they are the user's code."""
+        layers = work.layers._replace(
+            groups=[each._replace(function=None, arguments=()) for each in work.layers.groups]
+        )
+        with self.workers.calling("launch", dataclasses.replace(work, hooks=[], layers=layers)):
             ticket = super().launch(work)
         ticket.check = self.workers.check  # on a GPU a worker's death shows only later, and as wrong numbers
         return ticket

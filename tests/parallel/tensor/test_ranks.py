@@ -16,7 +16,17 @@ from diffulex.engine.run import pool_size
 from diffulex.engine.run.decoder_runner import DecoderRunner
 from diffulex.kernels.pool import page_bytes
 from diffulex.parallel.tensor import leader
-from support import answer, checkpoint, load, run_golden
+from support import (
+    DECODE_FILES,
+    answer,
+    assert_golden,
+    case_params,
+    checkpoint,
+    decode_file,
+    load,
+    run_golden,
+    run_preempted,
+)
 from support.parallel import (
     DENSE,
     LORA,
@@ -172,3 +182,17 @@ def test_a_step_is_one_message_whatever_it_holds(dense, monkeypatch):
     with warnings.catch_warnings(action="ignore"):
         outputs = llm.generate([[1, 2, 3]] * 4, [*each, SamplingParams(0, 4, output_attentions=True)])
     assert [output.error for output in outputs] == [None] * 4 and sent == ["launch"] * llm.stats().steps
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["llada", "dream"])
+def test_the_methods_that_act_inside_layers_give_their_golden_tokens(model):
+    methods = ("dllm_cache", "sparse_dllm", "d2_cache", "klass", "daedal", "prophet")
+    files = [decode_file(name) for method in methods if (name := f"{method}.{model}") in DECODE_FILES]
+    cases = [(file["strategy"], case) for file in files for case in file["cases"]]
+    with load(model, tensor_parallel_size=2, page_size=8, num_pages=2048) as llm:
+        each = [case_params(case, decoding_strategy=strategy) for strategy, case in cases]
+        outputs = run_preempted(llm, [case["prompt_ids"] for _, case in cases], each)
+    for output, (_, case) in zip(outputs, cases, strict=True):
+        assert_golden(output, case)
+    assert any(output.preemptions for output in outputs)

@@ -1,0 +1,3 @@
+# @package _global_
+engine:
+  decoding_strategy: sparse_dllm
