@@ -77,8 +77,8 @@ def test_the_page_replays_a_stored_trace(browser, tmp_path):
         assert page.text_content("#text") == text
     page.hover("#text .edited")
     assert page.text_content("#details").splitlines()[1:] == [
-        'step 1: "x" with confidence 0.400, forced; runner-up "<b>" with confidence 0.300',
         'step 3: "<b>" with confidence 0.970, edited; runner-up "x" with confidence 0.020',
+        'step 1: "x" with confidence 0.400, forced; runner-up "<b>" with confidence 0.300',
     ]
     page.fill("#step", "1")
     page.click("#play")
@@ -137,6 +137,39 @@ def test_tokens_are_reached_by_keyboard_and_pinned_and_their_details_stay_in_vie
     assert all(label.bounding_box()["height"] >= 14 for label in page.locator("#order text").all())
     page.select_option("#colour", "confidence")
     assert page.text_content("#low").startswith("Confidence")
+
+
+def test_the_details_show_a_whole_history_and_start_at_the_top_for_each_token(opened):
+    writes = [FORMAT_1["writes"][3] | {"step": step, "offset": at} for step in range(1, 8) for at in (0, 1)]
+    page = opened(FORMAT_1 | {"writes": writes, "nfe": 7})
+    details, tokens = page.locator("#details"), page.locator(".token")
+    tokens.first.focus()
+    assert details.evaluate("box => (box.scrollTop = 50, box.scrollTop)") == 50  # on a phone the lines wrap
+    page.keyboard.press("ArrowRight")
+    assert details.text_content().startswith("Position 1\nstep 7:") and details.evaluate("box => box.scrollTop") == 0
+    page.set_viewport_size({"width": 1280, "height": 720})
+    assert details.evaluate("box => box.scrollHeight <= box.clientHeight")
+    page.set_viewport_size({"width": 360, "height": 640})
+
+
+def test_a_step_redraws_only_what_it_changes_and_gives_what_redrawing_all_gives(opened):
+    writes = [FORMAT_1["writes"][1] | {"step": 1 + offset // 3, "offset": offset} for offset in range(300)]
+    writes += [FORMAT_1["writes"][3] | {"step": 101, "offset": 5, "how": "erased"}]
+    page = opened(FORMAT_1 | {"writes": writes, "visible_tokens": 290, "nfe": 101})
+    page.fill("#step", "50")
+    touched = page.evaluate("""() => {
+        const watch = new MutationObserver(() => {});
+        for (const id of ["text", "order"]) watch.observe($(id), {subtree: true, attributes: true, childList: true});
+        $("step").stepUp();
+        $("step").oninput();
+        return new Set(watch.takeRecords().map(each => each.target)).size;
+    }""")
+    assert 6 <= touched <= 12  # the tokens and the marks of two steps
+    for step in (51, 7, 101, 100, 0):
+        page.fill("#step", str(step))
+        drawn = [page.inner_html(part) for part in ("#text", "#order")]
+        page.dispatch_event("#colour", "change")
+        assert [page.inner_html(part) for part in ("#text", "#order")] == drawn
 
 
 def test_erased_tokens_and_holes_show_among_the_given_text_and_steps_beside_forwards(opened):
