@@ -165,6 +165,52 @@ def test_an_erased_token_is_struck_out_before_the_suffix(page):
     assert page.locator("#output .erased").first.text_content() and page.text_content("#output").endswith(" pens.")
 
 
+def test_a_mistyped_number_is_named_at_once_and_the_first_click_after_mending_it_counts(page, demo):
+    error, place = page.locator("#error"), page.locator("#run").bounding_box()
+    for name, typed, mended, message in [("temperature", "0,7", "0", "without a comma"), ("seed", "1e", "1", "seed")]:
+        page.locator(f"#sampling-{name}").select_text()
+        page.keyboard.type(typed)
+        expect(error).to_contain_text(message)
+        assert page.input_value(f"#sampling-{name}") == typed and page.locator("#run").bounding_box() == place
+        before = demo.metrics()["forwards_total"]
+        page.click("#run")
+        expect(page.locator("#status")).to_have_text("failed")
+        assert demo.metrics()["forwards_total"] == before
+        page.locator(f"#sampling-{name}").select_text()
+        page.keyboard.type(mended)
+        assert error.is_hidden()
+        page.click("#examples >> text=Books", delay=50)
+        expect(page.locator("#output")).to_contain_text("#### 15")
+        page.fill("#prompt", QUESTION)
+
+
+def test_a_restart_shows_the_new_strategy_by_its_name_and_a_key_resets_nothing(browser, start):
+    server = start("demo", "--device", "cpu").ready()
+    port = server.http.base_url.port
+    with browser.new_page() as page:
+        page.goto(server.url)
+        page.uncheck("#slow")
+        page.fill("#prompt", QUESTION)
+        page.fill("#sampling-seed", "7")
+        page.fill("#option-accept_threshold", "0.3")
+        server.close()
+        flags = ["demo", "--device", "cpu", "--decoding-strategy", "multi_bd"]
+        server = start(*flags, port=port).ready()
+        page.click("#run")
+        expect_answer(page, *chat(server))
+        assert (page.input_value("#strategy"), page.input_value("#sampling-seed")) == ("multi_bd", "7")
+        server.close()
+        server = start(*flags, "--accept-threshold", 1, port=port, key="sesame").ready()
+        page.fill("#option-accept_threshold", "0.3")
+        page.click("#run")
+        page.fill("#key", server.key)
+        page.press("#key", "Enter")
+        expect(page.locator("#login")).to_be_hidden()
+        assert (page.input_value("#option-accept_threshold"), page.input_value("#sampling-seed")) == ("0.3", "7")
+        page.click("#run")
+        expect_answer(page, *chat(server, decoding_options={"accept_threshold": 0.3}))
+
+
 def test_a_wrong_key_is_named_and_the_right_one_is_kept(browser, demo):
     with browser.new_page() as page:
         page.goto(demo.url)

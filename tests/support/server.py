@@ -44,10 +44,10 @@ def events(response):
 class Server:
     """A process that a user would start. `command` is what follows `python`."""
 
-    def __init__(self, log, flags, command=("-m", "diffulex", "serve"), key=None):
+    def __init__(self, log, flags, command=("-m", "diffulex", "serve"), key=None, port=0):
         self.log_file, self.key = log, key
         log.touch()
-        self.pid = self._start(command, [*map(str, flags), "--port", "0", *(["--api-key", key] if key else [])])
+        self.pid = self._start(command, [*map(str, flags), "--port", str(port), *(["--api-key", key] if key else [])])
         self.http = httpx.Client(
             timeout=PATIENCE, trust_env=False, verify=False, limits=httpx.Limits(max_connections=None)
         )
