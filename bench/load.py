@@ -119,7 +119,8 @@ def _read_stream(response: http.client.HTTPResponse, began: float, leave: bool) 
         if "error" in event:
             return Sample(f"error in the stream: {_reason(data)}")
         tokens = (event.get("usage") or {}).get("completion_tokens", tokens)
-        if any(choice.get("text") or choice.get("delta", {}).get("content") for choice in event.get("choices", ())):
+        pieces = [choice.get("delta", choice) for choice in event.get("choices", ())]
+        if any(piece.get(key) for piece in pieces for key in ("text", "content", "reasoning_content", "tool_calls")):
             if leave:
                 return Sample("disconnected")
             first_token = first_token or time.perf_counter() - began

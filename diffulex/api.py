@@ -25,6 +25,8 @@ from diffulex.loading.updates import Source, read_adapter, read_weights
 from diffulex.parallel import start_backend
 from diffulex.text.chat import ChatOptions, ChatTemplate, Messages
 from diffulex.text.prompts import Prompt
+from diffulex.text.replies import ReplyFormat
+from diffulex.text.reply_formats import Parsers
 from diffulex.turns import Turns
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -111,10 +113,13 @@ class Diffulex:
         continue_final_message: bool = False,
         add_special_tokens: bool = False,
         allow_dropped_parts: bool = False,
+        reasoning_parser: Any = "auto",
+        tool_call_parser: Any = "auto",
     ) -> Outputs:
         """Answer one conversation or a list of them, through the tokenizer's chat template.
 
-        Anything that the template would leave out of a prompt is refused by name, and then no conversation runs.
+        Each output's `message` is the reply with its reasoning and its tool calls set apart, and the parsers are those
+        of `diffulex serve`. A text, tool or variable that the template ignores is refused by name.
         """
         several = isinstance(messages, Sequence) and len(messages) > 0 and isinstance(messages[0], list | tuple)
         conversations: Sequence[Any] = messages if several else [messages]
@@ -128,8 +133,15 @@ class Diffulex:
             add_special_tokens=add_special_tokens,
             allow_dropped_parts=allow_dropped_parts,
         )
+        parsers = Parsers(reasoning_parser=reasoning_parser, tool_call_parser=tool_call_parser)
         prompts = ChatTemplate(self.tokenizer, options.chat_template).encode_all(conversations, options)
-        return self.generate(prompts, sampling_params, use_tqdm)
+        forms = [ReplyFormat(self.tokenizer, prompt, options, parsers) for prompt in prompts]
+        outputs = self.generate(prompts, sampling_params, use_tqdm)
+        each = sampling_params if isinstance(sampling_params, Sequence) else [sampling_params] * len(prompts)
+        answers = (form for form, params in zip(forms, each, strict=True) for _ in range(params.n if params else 1))
+        for output, form in zip(outputs, answers, strict=True):
+            output.message = form.message(output.text, output.finish_reason)
+        return outputs
 
     def add_request(
         self,

@@ -46,6 +46,7 @@ def _serve(argv: list[str], as_module: bool) -> int:
     )
     flags.add_flags(parser, "server", options_of(ServerOptions).values(), "server.")
     flags.add_flags(parser, "profiler", options_of(ProfilerOptions).values(), "profiler.")
+    parser.add_argument("--enable-auto-tool-choice", action="store_true", help="Always on. vLLM's commands have it.")
     add_original_flags(parser)
     args, model, options = flags.parse_with_engine(parser, argv, default_model="")
     server = ServerOptions(**{"api_key": os.environ.get("DIFFULEX_API_KEY"), **flags.given(args, "server.")})

@@ -44,13 +44,13 @@ async def either_chat(body: Body, service: Service) -> Response:
     openai.check_rest(body)
     call = await service.start(order, watch)
     if watch == "steps":
-        head = openai.head(service, call, openai.CHAT, "diffulex.chat.completion.denoise")
+        head = openai.head(service, call, "diffulex.chat.completion.denoise")
         return event_stream(_events(call, service.encoder, head, {}))
     if watch == "text":
-        return event_stream(_chunks(call, openai.head(service, call, openai.CHAT, openai.CHAT.chunk)))
+        return event_stream(_chunks(call, openai.head(service, call, openai.CHAT_CHUNK)))
     (ending,) = await call.endings()
-    head = openai.head(service, call, openai.CHAT, openai.CHAT.whole)
-    return json_response(head | _last_word(ending, openai.CHAT.as_answer(ending.text)))
+    head = openai.head(service, call, openai.CHAT)
+    return json_response(head | _last_word(ending, {"message": {"role": "assistant", "content": ending.text}}))
 
 
 async def _events(call: Call, encoder: Encoder, head: Json, last: Json) -> AsyncIterator[Json]:
@@ -76,7 +76,8 @@ async def _chunks(call: Call, head: Json) -> AsyncIterator[Json]:
     sent = 0
     async for _, snapshot in call.updates():
         if piece := snapshot.text[sent:]:
-            yield head | {"choices": [{"index": 0, **openai.CHAT.as_piece(piece, not sent), "finish_reason": None}]}
+            delta = {"content": piece} if sent else {"role": "assistant", "content": piece}
+            yield head | {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]}
             sent = len(snapshot.text)
     yield head | _last_word(call.latest[0], {"delta": {}})
 

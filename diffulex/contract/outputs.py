@@ -90,6 +90,8 @@ class Output:
     """Under `compare_exact`, one for each step."""
     counters: dict[str, float] = field(default_factory=dict, repr=False)
     """What the strategy counted with `Sequence.count`."""
+    message: dict[str, Any] | None = field(default=None, repr=False, compare=False)
+    """From `chat`, the reply in OpenAI's shape: `role`, `content`, and `reasoning_content` and `tool_calls` if any."""
 
     @property
     def completion_ids(self) -> list[int]:

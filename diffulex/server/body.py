@@ -106,7 +106,9 @@ class Body:
             if not any(value == each and isinstance(value, bool) == isinstance(each, bool) for each in neutral[name]):
                 raise invalid(name, f"The field {name!r} is not supported, and cannot be {json.dumps(value)}.")
 
-    def prompt_order(self, prompts: list[Any], delivery: Delivery, copies: int = 1) -> Order:
+    def prompt_order(
+        self, prompts: list[Any], delivery: Delivery, copies: int = 1, logprobs: int | None = None
+    ) -> Order:
         if len(prompts) * copies > self._limits.max_prompts:
             asked = f"{len(prompts)} prompts" + f" times n = {copies}" * (copies > 1)
             raise invalid("prompt", f"{asked} are over the limit of {self._limits.max_prompts} in one request.")
@@ -116,14 +118,16 @@ class Body:
         if not isinstance(suffix := self.take_bulk(SUFFIX.name), str | None):
             raise HttpError("malformed_body", "suffix must be a string.", SUFFIX.name)
         encode = functools.partial(self._encoder.prompts, prompts, special, suffix or "")
-        return self._order(lambda params: encode(params.max_tokens), len(prompts), delivery, copies)
+        return self._order(lambda params: encode(params.max_tokens), len(prompts), delivery, copies, logprobs)
 
-    def chat_order(self, messages: Any, options: ChatOptions, delivery: Delivery, copies: int = 1) -> Order:
+    def chat_order(
+        self, messages: Any, options: ChatOptions, delivery: Delivery, copies: int = 1, logprobs: int | None = None
+    ) -> Order:
         if copies > self._limits.max_prompts:
             raise invalid("n", f"n = {copies} is over the limit of {self._limits.max_prompts} in one request.")
         if self.take_bulk(SUFFIX.name) not in (None, ""):
             raise invalid(SUFFIX.name, "A chat takes no suffix. Send the text to /v1/completions.")
-        return self._order(lambda _: [self._encoder.chat(messages, options)], 1, delivery, copies)
+        return self._order(lambda _: [self._encoder.chat(messages, options)], 1, delivery, copies, logprobs)
 
     def chat_options(self) -> ChatOptions:
         source = self._template()
@@ -153,10 +157,15 @@ class Body:
         return source
 
     def _order(
-        self, encode: Callable[[SamplingParams], list[Any]], count: int, delivery: Delivery, copies: int
+        self,
+        encode: Callable[[SamplingParams], list[Any]],
+        count: int,
+        delivery: Delivery,
+        copies: int,
+        logprobs: int | None,
     ) -> Order:
         params, limit = self._params(), self._limits.request_timeout
-        answers = each_answer(dataclasses.replace(params, n=copies))
+        answers = each_answer(dataclasses.replace(params, n=copies, logprobs=logprobs))
         return Order(
             lambda: [prompt for prompt in encode(params) for _ in answers],
             answers * count,

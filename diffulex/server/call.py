@@ -5,7 +5,7 @@ import time
 import uuid
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, Self
 
 from diffulex.contract.outputs import FinishReason, Output
@@ -37,6 +37,7 @@ class Snapshot:
     max_tokens: int = 0
     completion_ids: tuple[int, ...] = ()
     samples: tuple[Sample, ...] | None = None
+    result: Any = None
 
     @property
     def filled_ids(self) -> list[int]:
@@ -58,9 +59,9 @@ class Snapshot:
 class Call:
     """The answers that one request waits for. It lives on the event loop; the engine's thread only reads `watch`."""
 
-    def __init__(self, params: list[SamplingParams], copies: int, watch: Watch) -> None:
+    def __init__(self, params: list[SamplingParams], copies: int, watch: Watch, hides_answers: bool) -> None:
         self.id = uuid.uuid4().hex
-        self.params, self.copies = params, copies
+        self.params, self.copies, self._hides_answers = params, copies, hides_answers
         self.watch = watch
         self.prompts: Sequence[Sequence[int | None]] = []
         """One for each answer, once they are encoded."""
@@ -72,6 +73,9 @@ class Call:
         self._changed = asyncio.Event()
 
     def push(self, index: int, snapshot: Snapshot) -> None:
+        if self._hides_answers:
+            ending: FinishReason | None = snapshot.finish_reason and "length"
+            snapshot = replace(snapshot, text="", token_ids=(), completion_ids=(), samples=(), finish_reason=ending)
         self.latest[index] = snapshot
         self.unfinished -= snapshot.finish_reason is not None
         self._backlogs.setdefault(index, deque(maxlen=max(1, BACKLOG // len(self.params)))).append(snapshot)

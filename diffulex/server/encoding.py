@@ -1,6 +1,7 @@
 """From a request's prompts and messages to token ids. This runs on neither the event loop nor the engine's thread."""
 
 import functools
+import itertools
 import logging
 import re
 from collections.abc import Mapping
@@ -88,6 +89,11 @@ class Encoder:
             raise invalid("messages", f"messages, tools, documents and chat_template_kwargs are over {limit}.")
         text = template.prompt(messages, options, lambda loss: logger.warning("%.300a", loss))
         return self._encode(text, options.add_special_tokens)
+
+    def offsets(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Where each of a text's tokens starts, with the space that some tokenizers leave out of its span."""
+        spans = self.tokenizer.backend_tokenizer.encode(text, add_special_tokens=add_special_tokens).offsets
+        return [min(start, end) for (_, end), (start, _) in itertools.pairwise([(0, 0), *spans])]
 
     def _bytes_of(self, token: int) -> bytes:
         """In the middle of a text, since some tokenizers drop a first token's space. It may be part of a character."""

@@ -4,12 +4,13 @@ import codecs
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from diffulex.contract.options import Option
 from diffulex.contract.sequence import Sample
 from diffulex.server.body import Body
 from diffulex.server.call import Snapshot
+from diffulex.server.echo import Echo
 from diffulex.server.encoding import Encoder
 from diffulex.server.errors import invalid
 from diffulex.server.responses import Json
@@ -23,15 +24,21 @@ CHAT_LOGPROBS = Option("logprobs", bool, False, False, (), "Give each token's lo
 TOP_LOGPROBS = Option("top_logprobs", int, 0, False, (), "With logprobs, list this many best tokens.", 0, _MOST)
 RETURN_IDS = Option("return_token_ids", bool, False, False, (), "Give the ids of the prompt and of the answer.")
 TOKENS_AS_IDS = Option("return_tokens_as_token_ids", bool, False, False, (), "Name tokens as token_id:123.")
+SKIP_SPECIAL_TOKENS = Option("skip_special_tokens", bool, False, False, (), "Leave special tokens out of the text.")
+STREAM_OPTIONS = ("include_usage", "continuous_usage_stats")
 
 
 @dataclass(frozen=True)
 class Asked:
+    """What a request wants in its answers, beside their text."""
+
     is_chat: bool
     logprobs: int | None
     """As in `SamplingParams`."""
     ids: bool
     tokens_as_ids: bool
+    skips_special_tokens: bool
+    stream_options: set[str]
 
     @classmethod
     def of(cls, body: Body, is_chat: bool) -> Self:
@@ -42,14 +49,27 @@ class Asked:
             count = best if is_on else None
         else:  # false is left to the fields that ask for nothing
             count = None if body.left.get("logprobs") is False else body.take_option(LOGPROBS)
-        return cls(is_chat, count, body.take_option(RETURN_IDS), body.take_option(TOKENS_AS_IDS))
+        ids, as_ids, skips = map(body.take_option, (RETURN_IDS, TOKENS_AS_IDS, SKIP_SPECIAL_TOKENS))
+        return cls(is_chat, count, ids, as_ids, skips, _stream_options(body.take("stream_options")))
+
+
+def _stream_options(options: Any) -> set[str]:
+    """Those that are on."""
+    if options is None:
+        return set()
+    if not isinstance(options, dict):
+        raise invalid("stream_options", "stream_options must be an object.")
+    for name, value in options.items():
+        if value not in (None, False) and (name not in STREAM_OPTIONS or value is not True):
+            raise invalid("stream_options", f"stream_options.{name} = {value!r} is not supported.")
+    return {name for name, value in options.items() if value}
 
 
 class TokenFields:
     """The fields about the tokens of one answer. Each call covers those that came since the last."""
 
-    def __init__(self, asked: Asked, encoder: Encoder, skips_special_tokens: bool) -> None:
-        self._asked, self._encoder, self._skips = asked, encoder, skips_special_tokens
+    def __init__(self, asked: Asked, encoder: Encoder, echo: Echo) -> None:
+        self._asked, self._encoder, self._echo = asked, encoder, echo
         self._given = self._offset = 0
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
 
@@ -61,7 +81,8 @@ class TokenFields:
         if self._asked.logprobs is not None:
             samples = (snapshot.samples or ())[start:]
             fields["logprobs"] = self._for_chat(samples) if self._asked.is_chat else self._for_text(samples)
-            fields["step_map"] = [sample.step for sample in samples]
+            fields["step_map"] = [sample.step for sample in (*self._echo.samples, *samples)]
+        self._echo = Echo()
         return fields
 
     def has_news(self, snapshot: Snapshot) -> bool:
@@ -81,13 +102,22 @@ class TokenFields:
         ]
         return {"content": content, "refusal": None}
 
-    def _for_text(self, samples: Sequence[Sample]) -> Json:
-        listed = (each.top_logprobs | {each.token: each.logprob} for each in samples)  # OpenAI lists the token's own
+    def _for_text(self, own: Sequence[Sample]) -> Json:
+        echo, offsets = self._echo, []
+        if echo.samples:
+            offsets += echo.offsets or [self._advance(each.token, skips=False) for each in echo.samples]
+            self._offset = len(echo.text)
+            self._characters.reset()
+        offsets += [self._advance(each.token, self._asked.skips_special_tokens) for each in own]
+        samples = [*echo.samples, *own]
+        scored, nulls = samples[bool(echo.samples) :], [None] * bool(echo.samples)  # nothing predicts a first token
+        listed = (each.top_logprobs | {each.token: each.logprob} for each in scored)  # OpenAI lists the token's own
+        best = [{self._name(token): _finite(value) for token, value in each.items()} for each in listed]
         return {
             "tokens": [self._name(each.token) for each in samples],
-            "token_logprobs": [_finite(each.logprob) for each in samples],
-            "top_logprobs": [{self._name(token): _finite(value) for token, value in best.items()} for best in listed],
-            "text_offset": [self._advance(each.token) for each in samples],
+            "token_logprobs": [*nulls, *(_finite(each.logprob) for each in scored)],
+            "top_logprobs": [*nulls, *best],
+            "text_offset": offsets,
         }
 
     def _name(self, token: int) -> str:
@@ -99,13 +129,13 @@ class TokenFields:
         except UnicodeDecodeError:  # it is part of a character
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelt)
 
-    def _advance(self, token: int) -> int:
+    def _advance(self, token: int, skips: bool) -> int:
         """Gives where the token starts in the answer's text."""
         spelt = self._encoder.bytes_of(token)
         if spelt and spelt[0] & 0xC0 != 0x80:  # it continues no character, so an unfinished one ends before it
             self._offset += len(self._characters.decode(b"", final=True))
         start, text = self._offset, self._characters.decode(spelt)
-        self._offset += len(self._encoder.without_special_tokens(text, ended=True) if self._skips else text)
+        self._offset += len(self._encoder.without_special_tokens(text, ended=True) if skips else text)
         return start
 
 

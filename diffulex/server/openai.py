@@ -2,8 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
 
@@ -11,19 +10,22 @@ from starlette.responses import Response
 
 from diffulex.contract.options import Option, options_of
 from diffulex.contract.params import SamplingParams
-from diffulex.server.body import MODEL, Body
-from diffulex.server.call import Call, Snapshot
+from diffulex.server import echo
+from diffulex.server.body import ADD_SPECIAL_TOKENS, MODEL, Body
+from diffulex.server.call import Call, Snapshot, Watch
+from diffulex.server.choices import Choice
+from diffulex.server.echo import Echo
 from diffulex.server.errors import invalid
 from diffulex.server.logprobs import Asked, TokenFields
 from diffulex.server.responses import Json, dumps, event_stream, json_in_parts, json_response
-from diffulex.server.service import Order, Service
+from diffulex.server.service import Service
 from diffulex.text.chat import ChatOptions
+from diffulex.text.replies import ReplyFormat
 
+CHAT, CHAT_CHUNK = "chat.completion", "chat.completion.chunk"
 N = options_of(SamplingParams)["n"]
 MAX_COMPLETION_TOKENS = Option("max_completion_tokens", int, None, True, (), "The same as max_tokens.", low=1)
-SKIP_SPECIAL_TOKENS = Option("skip_special_tokens", bool, False, False, (), "Leave special tokens out of the text.")
 REASONING_EFFORT = Option("reasoning_effort", str, None, True, (), "Sets the template's variable of this name.")
-STREAM_OPTIONS = ("include_usage", "continuous_usage_stats")
 LABELS = ("metadata", "prompt_cache_key", "prompt_cache_retention", "request_id", "safety_identifier", "session_id")
 """Fields for a provider's logs and routing. No value of them bears on an answer."""
 NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -60,34 +62,6 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
 _ENTRY_BYTES = 40
 """Roughly what a listed token takes in an answer."""
 
-Show = Callable[[Snapshot], str]
-
-
-@dataclass(frozen=True)
-class _Format:
-    """How completions and chat completions differ."""
-
-    prefix: str
-    whole: str
-    chunk: str
-    as_answer: Callable[[str], Json]
-    as_piece: Callable[[str, bool], Json]
-    """From the new text, and whether it is its answer's first piece."""
-
-
-_TEXT = _Format(
-    "cmpl", "text_completion", "text_completion", lambda text: {"text": text}, lambda text, _: {"text": text}
-)
-CHAT = _Format(
-    "chatcmpl",
-    "chat.completion",
-    "chat.completion.chunk",
-    lambda text: {"message": {"role": "assistant", "content": text}},
-    lambda text, first: {
-        "delta": {"role": "assistant", "content": text} if first else {"content": text} if text else {}
-    },
-)
-
 
 def models(service: Service) -> list[Json]:
     service.require_ready()
@@ -103,15 +77,33 @@ async def completions(body: Body, service: Service) -> Response:
     prompt, delivery = body.take_bulk("prompt"), body.delivery()
     several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
     _merge_lengths(body)
-    order = body.prompt_order(prompt if several else [prompt], delivery, body.take_option(N))
-    return await _answer(body, service, order, delivery.stream, _TEXT)
+    prompts, special = prompt if several else [prompt], body.left.get(ADD_SPECIAL_TOKENS.name)
+    asked, echoes = Asked.of(body, is_chat=False), body.take_option(echo.ECHO)
+    if echoes and asked.logprobs is not None:
+        echo.require_scores(service)
+    watch: Watch = "text" if delivery.stream else "ending"
+    if only_echoes := echoes and body.left.get("max_tokens") == 0:
+        body.left["max_tokens"] = 1  # the engine checks and counts the prompt, and its token is not shown
+    order = body.prompt_order(prompts, delivery, body.take_option(N), asked.logprobs)
+    check_rest(body)
+    call = await service.start(dataclasses.replace(order, hides_answers=only_echoes), watch)
+    before = [Echo()] * len(prompts)
+    if echoes:
+        before = await echo.echoes(service, order, call, prompts, special is None or ADD_SPECIAL_TOKENS.parse(special))
+    return await _answer(service, call, asked, None, before)
 
 
 async def chat_completions(body: Body, service: Service) -> Response:
     delivery = body.delivery()
     _merge_lengths(body)
-    order = body.chat_order(body.take_bulk("messages"), chat_options(body), delivery, body.take_option(N))
-    return await _answer(body, service, order, delivery.stream, CHAT)
+    asked, options = Asked.of(body, is_chat=True), chat_options(body)
+    order = body.chat_order(body.take_bulk("messages"), options, delivery, body.take_option(N), asked.logprobs)
+    if body.left.get("tool_choice") == "none":  # the prompt has the tools, but what looks like a call stays text
+        options = dataclasses.replace(options, tools=None)
+    check_rest(body)
+    call = await service.start(order, "text" if delivery.stream else "ending")
+    form = partial(ReplyFormat, service.encoder.tokenizer, call.prompts[0], options, service.options)
+    return await _answer(service, call, asked, await service.off_loop(form, body.size), [Echo()])
 
 
 def chat_options(body: Body) -> ChatOptions:
@@ -134,9 +126,14 @@ def check_rest(body: Body) -> None:
     body.refuse_rest(NEUTRAL)
 
 
-def head(service: Service, call: Call, form: _Format, kind: str) -> Json:
+def head(service: Service, call: Call, kind: str) -> Json:
     model = call.params[0].adapter or service.model_name
-    return {"id": f"{form.prefix}-{call.id}", "object": kind, "created": int(time.time()), "model": model}
+    return {
+        "id": f"{'chat' * ('chat' in kind)}cmpl-{call.id}",
+        "object": kind,
+        "created": int(time.time()),
+        "model": model,
+    }
 
 
 def usage(endings: list[Snapshot], copies: int = 1) -> Json:
@@ -159,84 +156,52 @@ def _merge_lengths(body: Body) -> None:
         raise invalid("max_completion_tokens", "max_completion_tokens and max_tokens disagree. Send one.")
 
 
-async def _answer(body: Body, service: Service, order: Order, stream: bool, form: _Format) -> Response:
-    wanted, skips = _stream_options(body.take("stream_options")), body.take_option(SKIP_SPECIAL_TOKENS)
-    asked = Asked.of(body, is_chat=form is CHAT)
-    check_rest(body)
-    if asked.logprobs is not None:
-        params = [dataclasses.replace(each, logprobs=asked.logprobs) for each in order.params]
-        order = dataclasses.replace(order, params=params)
-    tokens = [TokenFields(asked, service.encoder, skips) for _ in order.params]
-
-    def show(snapshot: Snapshot) -> str:
-        ended = snapshot.finish_reason is not None
-        return service.encoder.without_special_tokens(snapshot.text, ended) if skips else snapshot.text
-
-    call = await service.start(order, "text" if stream else "ending")
-    answer = head(service, call, form, form.chunk if stream else form.whole)
+async def _answer(service: Service, call: Call, asked: Asked, form: ReplyFormat | None, echoes: list[Echo]) -> Response:
+    show = service.encoder.without_special_tokens if asked.skips_special_tokens else lambda text, ended: text
+    choices = [
+        Choice(index, TokenFields(asked, service.encoder, each), show, form, each.text)
+        for index, each in enumerate(each for each in echoes for _ in range(call.copies))
+    ]
     # Where vLLM puts them: a chat has one prompt, and a completion one for each choice.
     prompt_ids = [{"prompt_token_ids": prompt} if asked.ids else {} for prompt in call.prompts]
-    if stream:
-        return event_stream(_chunks(call, answer, form, show, tokens, prompt_ids, wanted))
+    if call.watch == "text":
+        answer = head(service, call, CHAT_CHUNK if form else "text_completion")
+        return event_stream(_chunks(call, answer, choices, prompt_ids, asked))
     endings = await call.endings()
-    answer |= {"usage": usage(endings, call.copies)} | (prompt_ids[0] if form is CHAT else {})
+    answer = head(service, call, CHAT if form else "text_completion")
+    answer |= {"usage": usage(endings, call.copies)} | (prompt_ids[0] if form else {})
 
-    def choice(index: int) -> Json:
-        fields = tokens[index].take(ending := endings[index]) | ({} if form is CHAT else prompt_ids[index])
-        return _choice(index, form.as_answer(show(ending)), ending) | fields
+    def whole(index: int) -> Json:
+        return choices[index].whole(endings[index]) | ({} if form else prompt_ids[index])
 
     if asked.logprobs is None:
-        return json_response(answer | {"choices": [choice(index) for index in range(len(endings))]})
+        return json_response(answer | {"choices": [whole(index) for index in range(len(choices))]})
     # As JSON they take many times their room, and long enough to hold up the event loop.
-    size = _ENTRY_BYTES * (asked.logprobs + 1) * max(len(ending.completion_ids) for ending in endings)
-    texts = (
-        await service.off_loop(partial(lambda at: dumps(choice(at)), index), size) for index in range(len(endings))
-    )
+    longest = max(len(each.completion_ids) for each in endings) + max(len(each.samples) for each in echoes)
+    size, as_text = _ENTRY_BYTES * (asked.logprobs + 1) * longest, lambda index: dumps(whole(index))
+    texts = (await service.off_loop(partial(as_text, index), size) for index in range(len(choices)))
     return json_in_parts(answer, "choices", texts)
 
 
-def _stream_options(options: Any) -> set[str]:
-    """Those that are on."""
-    if options is None:
-        return set()
-    if not isinstance(options, dict):
-        raise invalid("stream_options", "stream_options must be an object.")
-    for name, value in options.items():
-        if value not in (None, False) and (name not in STREAM_OPTIONS or value is not True):
-            raise invalid("stream_options", f"stream_options.{name} = {value!r} is not supported.")
-    return {name for name, value in options.items() if value}
-
-
 async def _chunks(
-    call: Call, head: Json, form: _Format, show: Show, tokens: list[TokenFields], firsts: list[Json], wanted: set[str]
+    call: Call, head: Json, choices: list[Choice], firsts: list[Json], asked: Asked
 ) -> AsyncIterator[Json]:
     """`firsts` are the fields that only an answer's first chunk has."""
+    wanted = asked.stream_options
 
     def chunk(choice: Json, snapshot: Snapshot) -> Json:
         first, firsts[choice["index"]] = firsts[choice["index"]], {}
         # As in vLLM, a running usage is of this chunk's answer alone.
         tail = {"usage": usage([snapshot]) if "continuous_usage_stats" in wanted else None} if wanted else {}
-        return head | tail | ({"choices": [choice], **first} if form is CHAT else {"choices": [choice | first]})
+        return head | tail | ({"choices": [choice], **first} if asked.is_chat else {"choices": [choice | first]})
 
     # OpenAI's client needs the answers of a chat to open in order, and counts the tokens of an opening twice.
-    for index, prompt in enumerate(call.prompts if form is CHAT else ()):
-        yield chunk(_choice(index, form.as_piece("", True), Snapshot()), Snapshot(len(prompt)))
-    sent = [0] * len(tokens)
+    for choice in choices if asked.is_chat else ():
+        yield chunk(choice.opening(), Snapshot(len(call.prompts[0])))
     async for index, snapshot in call.updates():
-        text = show(snapshot)
-        if (piece := text[sent[index] :]) or tokens[index].has_news(snapshot):
-            yield chunk(
-                _choice(index, form.as_piece(piece, False), Snapshot()) | tokens[index].take(snapshot), snapshot
-            )
-            sent[index] = len(text)
+        if news := choices[index].news(snapshot):
+            yield chunk(news, snapshot)
         if snapshot.finish_reason is not None:
-            yield chunk(_choice(index, form.as_piece("", False), snapshot), snapshot)
+            yield chunk(choices[index].closing(snapshot), snapshot)
     if "include_usage" in wanted:
         yield head | {"choices": [], "usage": usage(call.latest, call.copies)}
-
-
-def _choice(index: int, content: Json, ending: Snapshot) -> Json:
-    """OpenAI tells only an answer that ended from one that was cut off. `stop_reason` is the engine's own word."""
-    reason = ending.finish_reason
-    finish = None if reason is None else "stop" if reason in ("eos", "stop") else "length"
-    return {"index": index, **content, "logprobs": None, "finish_reason": finish, "stop_reason": reason}

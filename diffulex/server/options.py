@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from diffulex.contract.errors import UsageError
-from diffulex.contract.options import Checked, option
+from diffulex.contract.options import option
+from diffulex.text.reply_formats import Parsers
 
 _SHORTEST_WAIT = 0.001
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServerOptions(Checked):
+class ServerOptions(Parsers):
     host: str = option("127.0.0.1", "Address to listen on.")
     port: int = option(8000, "Port to listen on. 0 takes a free one.", low=0, high=65535)
     api_key: str | None = option(None, "Bearer token for all but /health and the page. Or set DIFFULEX_API_KEY.")

@@ -5,7 +5,7 @@ from importlib import metadata
 
 from diffulex.contract.options import Option, options_of
 from diffulex.plugins import registry
-from diffulex.server import logprobs, openai
+from diffulex.server import echo, logprobs, openai
 from diffulex.server.body import ADD_SPECIAL_TOKENS, MODEL, SUFFIX, Delivery, chat_options, sampling_options
 from diffulex.server.denoising import STREAM_MODE
 from diffulex.server.responses import Json
@@ -90,22 +90,26 @@ def _requests(service: Service) -> Json:
     raw = special | _fields([SUFFIX])
     if service.state == "ready":  # the default depends on the model
         common["decoding_options"]["description"] += f" Its branches may take {service.max_branch_rows} rows a step."
-    v1 = common | model | _fields([openai.N, openai.MAX_COMPLETION_TOKENS, openai.SKIP_SPECIAL_TOKENS])
-    v1["stream_options"] = _any(_object({}, dict.fromkeys(openai.STREAM_OPTIONS, _any(_FLAG, _NULL))), _NULL)
+    v1 = common | model | _fields([openai.N, openai.MAX_COMPLETION_TOKENS, logprobs.SKIP_SPECIAL_TOKENS])
+    v1["stream_options"] = _any(_object({}, dict.fromkeys(logprobs.STREAM_OPTIONS, _any(_FLAG, _NULL))), _NULL)
     v1 |= {name: {"description": "Not used."} for name in openai.LABELS}
     v1 |= {
         name: {"enum": [*values, None], "description": "Only these values are supported."}
         for name, values in openai.NEUTRAL.items()
     }
     v1 |= _fields([logprobs.RETURN_IDS, logprobs.TOKENS_AS_IDS])
-    for_chat, for_text = _fields([logprobs.CHAT_LOGPROBS, logprobs.TOP_LOGPROBS]), _fields([logprobs.LOGPROBS])
+    for_chat, for_text = (
+        _fields([logprobs.CHAT_LOGPROBS, logprobs.TOP_LOGPROBS]),
+        _fields([logprobs.LOGPROBS, echo.ECHO]),
+    )
     for_chat["suffix"] = {"enum": ["", None], "description": "A chat takes none."}
     for_text["logprobs"]["anyOf"].append({"const": False})
+    for_text["max_tokens"] = common["max_tokens"] | _any(_COUNT | {"minimum": 0}, _NULL)  # 0 is for echo
     part = _object({"type": {"const": "text"}, "text": _TEXT})
     message = {"content": _any(_TEXT, _list(part), _NULL), "tool_calls": _any(_list(_OBJECT), _NULL)}
     message |= dict.fromkeys(("name", "tool_call_id", "reasoning_content"), _any(_TEXT, _NULL))
     return {
-        "Message": _object({"role": _TEXT}, message) | {"description": "What the template leaves out is refused."},
+        "Message": _object({"role": _TEXT}, message) | {"description": "A text that the template ignores is refused."},
         "ChatCompletionRequest": _object({"messages": _MESSAGES}, v1 | chat | for_chat),
         "CompletionRequest": _object(
             {"prompt": _any(_TEXT, _GAPPED, _list(_any(_TEXT, _GAPPED)))}, v1 | raw | for_text
@@ -129,15 +133,15 @@ def _answers() -> Json:
     number, prompt = {"type": "number"}, {"prompt_token_ids": _GAPPED}
     entry = {"token": _TEXT, "logprob": number, "bytes": _IDS}
     for_chat = {"content": _list(_object(entry | {"top_logprobs": _list(_object(entry))}))}
-    for_text = {"tokens": _list(_TEXT), "token_logprobs": _list(number), "text_offset": _IDS}
-    for_text["top_logprobs"] = _list(_OBJECT | {"additionalProperties": number})
+    for_text = {"tokens": _list(_TEXT), "token_logprobs": _list(_any(number, _NULL)), "text_offset": _IDS}
+    for_text["top_logprobs"] = _list(_any(_OBJECT | {"additionalProperties": number}, _NULL))
     counts = dict.fromkeys(("prompt_tokens", "completion_tokens", "total_tokens", "nfe", "steps"), _COUNT)
     generation = dict.fromkeys(("id", "text", "full_text", "finish_reason"), _TEXT)
     generation |= {"token_ids": _IDS, "full_token_ids": _IDS, "nfe": _COUNT, "steps": _COUNT}
     load = dict.fromkeys(("running", "queue_depth", "capacity"), _COUNT)
     error = _object({"message": _TEXT, "type": _TEXT, "param": _any(_TEXT, _NULL), "code": _TEXT})
     return {
-        "ChatCompletion": completion({"message": _object({"role": _TEXT, "content": _TEXT})}, for_chat, {}, prompt),
+        "ChatCompletion": completion({"message": _ref("Message")}, for_chat, {}, prompt),
         "Completion": completion({"text": _TEXT}, for_text, prompt, {}),
         "Usage": _object(counts | {"prompt_tokens_details": _object({"cached_tokens": _COUNT})}),
         "Generation": _object(generation, {"ignored_fields": _list(_TEXT)}),

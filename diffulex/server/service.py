@@ -46,6 +46,8 @@ class Order:
     """How many answers in a row share a prompt."""
     timeout: float
     body_bytes: int
+    hides_answers: bool = False
+    """It asks for no token."""
 
 
 class Service:
@@ -92,10 +94,12 @@ class Service:
         if self.state != "ready":
             raise HttpError("not_ready", _REFUSALS[self.state])
 
-    async def start(self, order: Order, watch: Watch) -> Call:
+    async def start(self, order: Order, watch: Watch, beside: Call | None = None) -> Call:
         """Returns once the engine has accepted every prompt. The call lasts no longer than the task that made it."""
         places = self._admit(order.params)
-        call = Call(order.params, order.copies, watch)
+        call = Call(order.params, order.copies, watch, order.hides_answers)
+        if beside is not None:  # of the same request, with which it shares a turn
+            call.id = beside.id
         late = HttpError("timeout", f"The request did not end within its {order.timeout:g} s.")
         self._calls[call] = self._loop.call_later(order.timeout, self._fail, call, late)
         task = asyncio.current_task()

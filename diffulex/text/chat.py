@@ -20,8 +20,8 @@ Messages = Sequence[Message]
 
 # Passed on by `apply_chat_template` to its renderer, where a caller's value would collide with the library's.
 _RENDERER_ARGUMENTS = {"messages", "conversations"}
-_TEXTS = ("content", "text", "name", "refusal")
-"""The keys whose strings a template must show. Reasoning is not among them, since templates drop it by design."""
+_SHOWN = re.compile(r"messages\[\d+]\.(content(\[\d+]\.text)?|refusal|((tool_calls\[\d+]|function(_call)?)\.)*name)")
+"""The places of the texts that a template must show. Reasoning is not among them, since templates drop it by design."""
 _USER: Message = {"role": "user", "content": "."}
 _ANSWER: Message = {"role": "assistant", "content": "."}
 
@@ -57,6 +57,9 @@ class ChatOptions(Checked):
             object.__setattr__(self, "tools", [_tool_schema(tool) for tool in self.tools])
             if not _is_list_of_objects(self.tools):
                 raise ChatError("tools must be a list of objects.", "tools")
+            for index, function in enumerate(tool.get("function", tool) for tool in self.tools):
+                if isinstance(function, Mapping) and function.get("strict"):
+                    raise ChatError(f"tools[{index}] sets strict, which is not supported.", "tools")
 
 
 _USUAL = ChatOptions()
@@ -122,19 +125,19 @@ class ChatTemplate:
         """Templates trim and escape texts, and texts repeat. So each is looked for by a mark of its own."""
         places: dict[str, str] = {}
 
-        def marked(value: Any, place: str, role: str) -> Any:
+        def marked(value: Any, place: str, message: Message) -> Any:
             if isinstance(value, Mapping):
-                return {key: marked(each, f"{place}.{key}", role) for key, each in value.items()}
+                return {key: marked(each, f"{place}.{key}", message) for key, each in value.items()}
             if isinstance(value, list | tuple):
-                return [marked(each, f"{place}[{index}]", role) for index, each in enumerate(value)]
-            key = place.rpartition(".")[2]
-            is_implied = role == "tool" and key == "name"  # a result's place tells which call it answers
-            if key not in _TEXTS or is_implied or not (isinstance(value, str) and value.strip()):
+                return [marked(each, f"{place}[{index}]", message) for index, each in enumerate(value)]
+            # A result's place tells which call it answers, and some templates show a call without the words around it.
+            spare = ".name" if message["role"] == "tool" else ".content" if message.get("tool_calls") else None
+            if not (isinstance(value, str) and value.strip() and _SHOWN.fullmatch(place)) or (spare and spare in place):
                 return value
             places[mark := f"~{len(places)}~"] = place
-            return mark if role == "assistant" else value.rstrip() + mark  # an answer may be reasoning alone
+            return mark if message["role"] == "assistant" else value.rstrip() + mark  # an answer may be all reasoning
 
-        copies = [marked(each, f"messages[{index}]", each["role"]) for index, each in enumerate(messages)]
+        copies = [marked(each, f"messages[{index}]", each) for index, each in enumerate(messages)]
         shown = set(re.findall(r"~\d+~", self._apply(copies, options)))
         return next((place for mark, place in places.items() if mark not in shown), None)
 
@@ -178,6 +181,8 @@ class ChatTemplate:
     def _message(self, message: Any, where: str) -> Message:
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise ChatError(f"{where} must be an object with a role.")
+        # Clients spell absent fields out, and templates ask only whether a key is there.
+        message = {key: value for key, value in message.items() if key == "content" or value not in (None, [])}
         content, calls = message.get("content"), message.get("tool_calls")
         if calls is not None:
             if not _is_list_of_objects(calls):

@@ -24,8 +24,8 @@ def test_it_leaves_and_reports_refusals(server, capsys):
     assert load.main([*flags, "--disconnect", "0.2", "--extra", '{"ignore_eos": true}']) == 0
     printed = capsys.readouterr().out
     assert all(part in printed for part in ("8  completed", "2  disconnected", "p95", "tokens/s"))
-    assert load.main([*flags, "--extra", '{"echo": true}']) == 1
-    assert "10  HTTP 400: The field 'echo'" in capsys.readouterr().out
+    assert load.main([*flags, "--extra", '{"best_of": 2}']) == 1
+    assert "10  HTTP 400: The field 'best_of'" in capsys.readouterr().out
     with pytest.raises(UsageError, match="401"):
         load.main([server.url, "--api-key", "wrong"])
 

@@ -127,7 +127,7 @@ def test_an_unsupported_field_is_named_and_disturbs_no_stream(server, llm, chat)
         ("logprobs", 21),
         ("prompt_logprobs", 1),
         ("top_logprobs", 3),
-        ("echo", True),
+        ("echo", True if chat else "twice"),
         ("best_of", 2),
         ("output_attentions", [0]),
         ("presence_penalty", 0.5),
