@@ -45,11 +45,6 @@ ENTRY_POINTS = {
     "compat.diffulex_bench.main",
 }
 """The few lines behind `python -m`, which call the command line."""
-NEED_COMPAT = {
-    ("server.app", "compat.server_routes"),
-    ("bench.runs.execute", "compat.result_files"),
-}
-"""Routes and files that take the original Diffulex's names."""
 
 
 def sources():
@@ -96,7 +91,7 @@ def test_imports_point_down():
         (module, target) for module, target in imports() if not (module in ENTRY_POINTS and target.startswith("cli"))
     }
     assert len(pairs) > 300
-    assert {pair for pair in pairs if not points_down(*pair, LAYERS)} == NEED_COMPAT
+    assert {pair for pair in pairs if not points_down(*pair, LAYERS)} == set()
 
 
 @pytest.mark.slow

@@ -22,6 +22,7 @@ from ..config.notices import overheard
 from ..store import RUN, SAMPLES, SUMMARY, TRACES, Record
 from ..tasks.queries import Query
 from ..tasks.scoring import Answer, plain, score
+from .original import write_run_files
 from .plan import RunPlan, ScoringPlan
 from .rescoring import is_answered, rescore, stored_samples
 
@@ -66,8 +67,6 @@ def _conclude(plan: ScoringPlan, folder: Path, samples: dict[int, Record]) -> Re
     result = _summarise(plan, [samples[index] for index in sorted(samples)], store.read_record(folder / RUN))
     store.write_record(folder / SUMMARY, result)
     if plan.config.eval.original_files:
-        from diffulex.compat.result_files import write_run_files
-
         write_run_files(folder)
     return result
 

@@ -1,4 +1,7 @@
-"""The names and quirks of the original Diffulex (SJTU-DENG-Lab/Diffulex). Nothing else in the package knows them."""
+"""The names and quirks of the original Diffulex (SJTU-DENG-Lab/Diffulex).
+
+Its results, result files and routes are made where ours are, each in a file named `original.py`.
+"""
 
 from diffulex.compat.options import from_original
 

@@ -11,10 +11,10 @@ import torch
 from diffulex.api import Diffulex
 from diffulex.bench.adapter import DiffulexLM
 from diffulex.bench.config.settings import EvalOptions
+from diffulex.bench.runs.original import Response, write_responses
 from diffulex.bench.tasks.queries import Query
 from diffulex.compat.configs import eval_options
 from diffulex.compat.options import Translation, flattened, report_ignored
-from diffulex.compat.result_files import Response, write_responses
 from diffulex.contract.errors import UsageError
 from diffulex.contract.outputs import Output
 

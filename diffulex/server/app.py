@@ -7,10 +7,9 @@ from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from diffulex.compat import server_routes as original
 from diffulex.contract.errors import UsageError, unknown
 from diffulex.profiler import Profiler, check_prefix
-from diffulex.server import openai, playground, schema, tokens
+from diffulex.server import openai, original, playground, schema, tokens
 from diffulex.server.body import Body
 from diffulex.server.errors import HttpError
 from diffulex.server.guard import Guard

@@ -8,9 +8,10 @@ from pathlib import Path
 from statistics import stdev
 from typing import NamedTuple
 
-from diffulex.bench import store
-from diffulex.bench.store import FORMAT, Record
 from diffulex.contract.original import mean_ratio, ratio
+
+from .. import store
+from ..store import FORMAT, Record
 
 # Decoding ends with the answer, so the full text is the truncated one.
 _RESPONSE_FILES = ("0x0_full_responses.json", "0x1_truncated_responses.json", "0x2_extracted_responses.json")
