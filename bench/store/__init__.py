@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from diffulex.contract.errors import UsageError
+from diffulex.loading.files import read_text
 
 from . import shapes
 
@@ -115,33 +116,23 @@ def _naming(path: Path) -> Iterator[None]:
 
 
 def read_record(path: Path) -> Record:
-    return _parse(_text(path), path, 1)
+    return _parse(read_text(path), path, 1)
 
 
 def read_lines(path: Path, *, may_be_torn: bool = False) -> list[Record]:
     """With `may_be_torn`, a missing file is an empty one, and a last line that a kill cut short is left out."""
     if may_be_torn and not path.exists():
         return []
-    lines = _text(path).split("\n")
+    lines = read_text(path).split("\n")
     whole = lines[:-1] if may_be_torn else lines
     return [_parse(line, path, number) for number, line in enumerate(whole, 1) if line.strip()]
 
 
 def config_in(folder: Path) -> Path:
     """Cut between two lines, a run's config is still a config, but of another run."""
-    if (folder / RUN).exists() and "resume" not in _text(folder / CONFIG):
+    if (folder / RUN).exists() and "resume" not in read_text(folder / CONFIG):
         raise UsageError(f"{folder / CONFIG} is damaged: it ends before its last setting, eval.resume.")
     return folder / CONFIG
-
-
-def _text(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-        return data.decode(json.detect_encoding(data))
-    except OSError as error:
-        raise UsageError(f"Can't read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{path} is damaged: byte {error.start} is not text.") from None
 
 
 def _parse(text: str, path: Path, line: int) -> Record:
