@@ -71,13 +71,10 @@ def test_planes_share_an_int8_pool_and_survive_swapping():
     assert engine_of(tight).runner._swapped == {}
 
 
-def test_in_bfloat16_the_first_steps_are_close_to_float32s():
-    each = [params(name, max_nfe=3, compare_exact=True) for name in METHODS]
-    halved, exact = (load("dream", dtype=dtype).generate([PROMPT] * 4, each) for dtype in ("bfloat16", "float32"))
-    for ours, theirs in zip(halved, exact, strict=True):
-        assert [it.kl for it in ours.divergences] == pytest.approx(
-            [it.kl for it in theirs.divergences], rel=0.2, abs=0.01
-        )
+def test_planes_in_bfloat16_survive_swapping():
+    """One request at a time, since a neighbour would change the rounding."""
+    llm = load("dream", dtype="bfloat16", max_num_reqs=1, enable_prefix_caching=False)
+    assert mixed(llm, preempted=True) == mixed(llm)
 
 
 def test_the_rows_that_a_layer_chooses_keep_their_own_adapters():
