@@ -1,4 +1,4 @@
-"""What a step asks of a GPU, counted without one. The budgets are the table in docs/gpu.md."""
+"""What a step asks of a GPU, counted without one. The budgets are the table in budgets.md."""
 
 import re
 
@@ -12,11 +12,12 @@ from support import ROOT
 from support.counting import COLUMNS, TEMPLATES, MetaEngine, budgets
 
 pytestmark = pytest.mark.slow
+BUDGETS = ROOT / "tests/gpu/budgets.md"
 
 
 @pytest.mark.parametrize("shape", ["8B", "LLaDA2-mini"])
 def test_no_count_exceeds_its_budget(shape):
-    rows = re.findall(rf"^\| {shape} \| `(\w+)` \| (\d+) \| (.*) \|$", (ROOT / "docs/gpu.md").read_text(), re.MULTILINE)
+    rows = re.findall(rf"^\| {shape} \| `(\w+)` \| (\d+) \| (.*) \|$", BUDGETS.read_text(), re.MULTILINE)
     allowed = {(template, int(requests)): list(map(float, cells.split("|"))) for template, requests, cells in rows}
     assert len(allowed) == 2 * len(TEMPLATES)
     for template, requests, both in budgets(shape):

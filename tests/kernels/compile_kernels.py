@@ -156,13 +156,14 @@ def main():
     multiply(ops, half, 1024, Format("fp8", 128, eight_bit_inputs=True))
     for CASE[0], format in FORMATS.items():
         multiply(ops, half, 32, format)
-        if ops.card.capability == 90:  # So wide that the compiler doesn't unroll the loop whole.
+        if ops.card.capability == 90 and CASE[0] in ("int8", "int4", "fp8, rounded"):
+            # So wide that the compiler doesn't unroll the loop whole.
             route(ops, half, 32, "silu", (16384, 512, 64), format, shared=True)
     CASE[0] = None
     if "--all" in sys.argv:
         ops.route(torch.zeros(32, 256), Routing(8, True, True, 2.5, blocks=(32, 48)), torch.zeros(256))
         ops.route(torch.zeros(32, 128, dtype=half), Routing(8, normalize=True), None, torch.zeros(128))
-        attend(ops, half, whole, SDAR, page_size=256)
+        attend(ops, half, whole, SDAR)
         attend(ops, half, split, DREAM, kv_dtype="int8")
         route(ops, half, 32, "silu", LLADA2_EXPERTS, shared=True)
         multiply(ops, half, 1024, Format("int8"))

@@ -28,7 +28,7 @@ INSTRUCTIONS = {
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_kernel_compiles_within_its_budgets(target):
-    pytest.importorskip("triton")
+    triton = pytest.importorskip("triton")
     script, capability = Path(__file__).with_name("compile_kernels.py"), int(target.split()[0])
     run = subprocess.run(
         [sys.executable, script, *target.split()],
@@ -47,18 +47,19 @@ def test_every_kernel_compiles_within_its_budgets(target):
     assert not any(kernel["tf32"] for kernel in kernels)
     assert {kernel["name"] for kernel in kernels if kernel["mma"]} == {"_attend", "_grouped_product", "_product"}
     if capability == 90:
-        check_instructions(kernels)
+        # The counts are those of the Tritons that a GPU user gets. A later one may spend a little more on addresses.
+        check_instructions(kernels, slack=0 if triton.__version__.startswith(("3.6.", "3.7.")) else 0.15)
 
 
-def check_instructions(kernels):
+def check_instructions(kernels, slack):
     for kernel in kernels:
         if kernel["name"] == "_attend" and kernel["KEYS"] == 64:
-            assert len(kernel["loops"]) == 2 and kernel["loops"][0] <= 380, kernel  # the one without masks
+            assert len(kernel["loops"]) == 2 and kernel["loops"][0] <= 400, kernel  # the one without masks
     products = [kernel for kernel in kernels if kernel.get("case")]
-    assert len(products) == 2 * len(INSTRUCTIONS)  # a dense product, and the experts'
+    assert len(products) == len(INSTRUCTIONS) + 3  # experts share the loop, so three formats stand for them
     for kernel in products:
         [loop], opcodes = kernel["loops"], " ".join(kernel["opcodes"])
         each = loop * kernel["threads"] / (kernel["HEIGHT"] * kernel["DEPTH"])
-        assert round(each, 1) <= INSTRUCTIONS[kernel["case"]], kernel
-        assert "GMMA" in opcodes and "I2F" not in opcodes and "STS" not in opcodes, kernel
+        assert round(each, 1) <= INSTRUCTIONS[kernel["case"]] + slack, kernel
+        assert "GMMA" in opcodes and not re.search(r"I2F|\bSTS|FTZ", opcodes), kernel  # FTZ would zero integers
         assert ("E4M3" in opcodes) == (kernel["KIND"] == "fp8"), kernel

@@ -1,6 +1,6 @@
 """Counts what a step would ask of a GPU, by running the real engine and the Triton ops on the meta device.
 
-`PYTHONPATH=tests python -m support.counting` prints the table of docs/gpu.md.
+`PYTHONPATH=tests python -m support.counting` prints the table of tests/gpu/budgets.md.
 """
 
 import contextlib

@@ -106,7 +106,6 @@ def _attend(
     queries_ptr: tl.tensor,
     pool_ptr: tl.tensor,
     scales_ptr: tl.tensor,
-    owners_ptr: tl.tensor,
     tile_ends_ptr: tl.tensor,
     starts_ptr: tl.tensor,
     table_ptr: tl.tensor,
@@ -137,7 +136,10 @@ def _attend(
     # Tiles vary fastest, so that programs which run together read the same keys.
     for item in range(tl.program_id(0), count * kv_heads * splits, tl.num_programs(0)):
         tile, kv_head, split = item % count, item // count % kv_heads, item // (count * kv_heads)
-        request = tl.load(owners_ptr + tile)
+        request = tile * 0
+        for some in range(0, requests, 256):
+            others = some + tl.arange(0, 256)
+            request += tl.sum((tl.load(tile_ends_ptr + others, others < requests, count) <= tile).to(tl.int32), 0)
         start, end = tl.load(starts_ptr + request).to(tl.int32), tl.load(starts_ptr + request + 1).to(tl.int32)
         first_tile = tl.load(tile_ends_ptr + request).to(tl.int32) - tl.cdiv((end - start) * group, ROWS)
         folded = start * group + (tile - first_tile) * ROWS + tl.arange(0, ROWS)
@@ -161,7 +163,7 @@ def _attend(
         low += split * share
         high = tl.minimum(high, low + share)
         clear, unclear = tl.maximum(clear, low), tl.minimum(tl.min(limits, 0), high)
-        pages_ptr = table_ptr + request * table_width
+        pages_ptr = table_ptr + request.to(tl.int64) * table_width
         if mixed_ptr is not None:
             for page in range(clear // PAGE, tl.cdiv(unclear, PAGE), 128):
                 pages = page + tl.arange(0, 128)
@@ -244,8 +246,6 @@ class _Work(NamedTuple):
     """At most. The kernel takes fewer if the rows turn out to make more tiles than they would in one request."""
     tile_ends: Tensor
     """For each request, its tiles and those of the requests before it."""
-    owners: Tensor
-    """The request of each tile."""
 
 
 def _share_out(batch: Batch, shape: AttentionShape, card: Card, tile: tiles.AttentionTile) -> _Work:
@@ -253,12 +253,11 @@ def _share_out(batch: Batch, shape: AttentionShape, card: Card, tile: tiles.Atte
     group = shape.heads // shape.kv_heads
     fewest = triton.cdiv(len(batch.ids) * group, tile.rows)
     most = fewest + len(batch.starts) - 2
-    tile_ends = batch.starts.diff().mul_(group).add_(tile.rows - 1).floor_divide_(tile.rows).cumsum(0)
-    owners = torch.searchsorted(tile_ends, torch.arange(most, device=tile_ends.device), right=True)
+    tile_ends = (batch.starts.diff() * (group / tile.rows)).ceil_().cumsum(0, dtype=torch.int64)  # exact in float32
     filling = 2 * card.multiprocessors
     splits = max(1, min(filling // (fewest * shape.kv_heads), batch.max_keys // tile.least_keys, tile.splits))
     programs = min(most * shape.kv_heads * splits, max(filling, fewest * shape.kv_heads))
-    return _Work(tile, columns, programs, splits, tile_ends, owners)
+    return _Work(tile, columns, programs, splits, tile_ends)
 
 
 class TritonAttention(Attention):
@@ -289,7 +288,6 @@ class TritonAttention(Attention):
             queries,
             pool,
             self._scales(layer),
-            work.owners,
             work.tile_ends,
             batch.starts,
             self._table,

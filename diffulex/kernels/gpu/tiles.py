@@ -69,13 +69,13 @@ class AttentionTile(NamedTuple):
 
 def for_attention(card: Card, shape: AttentionShape, pool: Pool) -> AttentionTile:
     if pool.dtype == torch.float32 or card.capability < 80:  # no tensor cores
-        return AttentionTile(16, 32, 8, 2) if shape.head_dim <= 128 else AttentionTile(16, 16, 8, 1)
+        return AttentionTile(16, 32, 8, 2) if shape.head_dim <= 128 else AttentionTile(16, 16, 16, 1)
     if shape.head_dim > 256:
         return AttentionTile(16, 32, 8, 2)
     if shape.head_dim > 128:  # Hopper's products take 64 rows, and read the queries from shared memory
         return AttentionTile(64, 16, 8, 3) if card.capability == 90 else AttentionTile(32, 32, 8, 2)
-    is_roomy = card.capability in (80, 90, 100) and not pool.scales  # decoding int8 takes registers
-    return AttentionTile(64, 64 if is_roomy else 32, 8 if card.capability >= 120 else 4, 3)
+    keys = 64 if card.capability in (80, 90, 100) and not pool.scales else 32  # decoding int8 takes registers
+    return AttentionTile(64, keys, 8 if card.capability >= 100 else 4, 2 if card.capability in (86, 89) else 3)
 
 
 class SamplerTile(NamedTuple):
