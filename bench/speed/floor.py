@@ -24,7 +24,9 @@ from .clock import seconds_of
 _RING_BYTES = 2**27
 """A product is timed on a ring of weights this large, so that they come from memory as a model's do."""
 _RING_FLOPS = 2**32
-"""Fewer weights do where the arithmetic outweighs reading them."""
+"""Fewer weights do where the arithmetic outweighs reading them. A GPU's is about 64 times as fast."""
+_GPU_REPEATS = 8
+"""A GPU reads a ring in about the time that it takes to launch a graph and wait for it."""
 
 
 class Product(NamedTuple):
@@ -50,8 +52,12 @@ def counting_products() -> Iterator[Counter[Product]]:
         elif isinstance(module, SoftmaxRouter | SigmoidRouter):
             routed.append(output[0])
         elif isinstance(module, MixtureOfExperts):
-            for rows in routed.pop().unique(return_counts=True)[1].tolist():
-                products.update([_product(rows, module.experts.gate_up), _product(rows, module.experts.down)])
+            # The experts in use get even shares, which is their best case.
+            chosen = routed.pop()
+            used = len(chosen.unique())
+            rows, fuller = divmod(chosen.numel(), max(1, used))
+            for matrix in (module.experts.gate_up, module.experts.down):
+                products.update([_product(rows + 1, matrix)] * fuller + [_product(rows, matrix)] * (used - fuller))
 
     with nn.modules.module.register_module_forward_hook(note):
         yield products
@@ -69,6 +75,11 @@ def _plain(x: Tensor, stack: Tensor) -> Callable[[], object]:
 def _transposed(x: Tensor, stack: Tensor) -> Callable[[], object]:
     columns, weights = x.T.contiguous(), list(stack)
     return lambda: [(weight @ columns).shape for weight in weights]
+
+
+def _batched(x: Tensor, stack: Tensor) -> Callable[[], object]:
+    """One launch for all weights, as experts get."""
+    return lambda: torch.bmm(x.expand(len(stack), -1, -1), stack.mT).shape
 
 
 def _packed(x: Tensor, stack: Tensor) -> Callable[[], object]:
@@ -142,6 +153,7 @@ class Floor:
 
     def _known_forms(self, ops: Ops, inputs: int, outputs: int, format: Format) -> list[Form]:
         forms: list[Form] = [_plain, _transposed] if format.is_float else []
+        forms += [_batched] * (format.is_float and self._device.type == "cuda")
         on_x86 = self._device.type == "cpu" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
         if on_x86 and torch.backends.mkldnn.is_available():
             if format.kind == "float32":
@@ -163,15 +175,22 @@ class Floor:
         length, dtype = each.format.planes(each.inputs)["values"]
         memory, size = self._memory.view(dtype), length * each.outputs
         flops = 2 * each.rows * each.inputs * each.outputs
-        ring = min(len(memory) // size, math.ceil(_RING_FLOPS / flops), self._products[each])
+        on_cuda = self._device.type == "cuda"
+        ring = min(len(memory) // size, math.ceil(_RING_FLOPS * (64 if on_cuda else 1) / flops), self._products[each])
         x = torch.ones(
             each.rows, each.inputs, dtype=dtype if each.format.is_float else self._dtype, device=self._device
         )
         run = form(x, memory[: ring * size].view(ring, each.outputs, length))
-        if self._device.type == "cuda":
+        repeats = _GPU_REPEATS if on_cuda else 1
+        if on_cuda:
             with torch.cuda.device(self._device):
-                run = cuda_recorder()(run)
+                run = cuda_recorder()(functools.partial(_repeat, run, repeats))
         run()
         if ring * size < len(memory) // 2:
             self._memory.max()  # drives a short ring out of the caches
-        return seconds_of(run, self._device)[0] / ring
+        return seconds_of(run, self._device)[0] / ring / repeats
+
+
+def _repeat(run: Callable[[], object], times: int) -> None:
+    for _ in range(times):
+        run()

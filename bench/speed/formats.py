@@ -1,20 +1,18 @@
 """The other formats of weights in which a work can be timed."""
 
-import json
 import math
-import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
 
 from diffulex.engine.run.runner import DTYPES
 from diffulex.kernels import Format
+from diffulex.loading.drawn import Drawn
 from diffulex.loading.random_checkpoint import tensor_sizes
 
-from .shapes import Shape
+from .shapes import Shape, drawn_tensors, write_checkpoint
 
 FORMATS = ("bfloat16", "int8", "fp8", "int4")
 GGUF_TYPES = {"int8": "Q8_0", "int4": "Q4_0"}
@@ -56,18 +54,14 @@ class Variant:
         return total
 
 
-def write_int4(source: Path, folder: Path) -> None:
+def write_int4(shape: Shape, folder: Path, device: str) -> None:
     """A checkpoint as compressed-tensors writes its W4A16 scheme, which leaves the embedding and the head alone."""
-    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
-    files: dict[str, str] = {}
-    for file in sorted(source.glob("*.safetensors")):
-        tensors = load_file(file)
-        for name in [name for name, tensor in tensors.items() if _is_int4(name, tensor.shape)]:
-            planes = _INT4.encode(weight := tensors.pop(name))
-            tensors[f"{name}_packed"] = planes["values"].view(torch.int32)
-            tensors[f"{name}_scale"], tensors[f"{name}_shape"] = planes["scales"], torch.tensor(weight.shape)
-        save_file(tensors, folder / file.name)
-        files |= dict.fromkeys(tensors, file.name)
+    tensors = drawn_tensors(shape)
+    for name in [name for name, tensor in tensors.items() if _is_int4(name, tensor.shape)]:
+        (outputs, inputs), spread, *_ = tensors.pop(name)
+        tensors[f"{name}_packed"] = Drawn((outputs, inputs // 8), dtype="int32")
+        tensors[f"{name}_scale"] = Drawn((outputs, _INT4.planes(inputs)["scales"][0]), spread / 4.6)  # a code's spread
+        tensors[f"{name}_shape"] = Drawn((2,), mean=(outputs, inputs), dtype="int64")
     weights = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": _INT4.group}
     scheme = {
         "quant_method": "compressed-tensors",
@@ -76,9 +70,7 @@ def write_int4(source: Path, folder: Path) -> None:
         "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
         "ignore": ["lm_head", r"re:.*\.gate$"],
     }
-    config = json.loads((source / "config.json").read_text()) | {"quantization_config": scheme}
-    (folder / "config.json").write_text(json.dumps(config))
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    write_checkpoint(replace(shape, config={**shape.config, "quantization_config": scheme}), folder, device, tensors)
 
 
 def _is_int4(name: str, size: tuple[int, ...]) -> bool:

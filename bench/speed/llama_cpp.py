@@ -7,9 +7,8 @@ import subprocess
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
 
-from .shapes import EOS, FIRST_WORD, MASK, Shape
+from .shapes import EOS, FIRST_WORD, MASK, Shape, weights_in
 from .works import Work
 
 PROGRAM = "llama-diffusion-cli"
@@ -77,12 +76,11 @@ def _write_gguf(shape: Shape, folder: Path, path: Path, kind: str) -> None:
     writer.add_chat_template("{% for message in messages %}{{ message.content }}{% endfor %}")
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.DREAM, config["num_hidden_layers"])
-    for file in sorted(folder.glob("*.safetensors")):
-        for name, tensor in load_file(file).items():
-            # As in llama.cpp's own files, vectors stay floats, and the vocabulary's matrices keep more than 4 bits.
-            stored = "F32" if tensor.dim() == 1 else "Q8_0" if kind == "Q4_0" and ".layers." not in name else kind
-            blocks = gguf.quants.quantize(tensor.float().numpy(), raw := gguf.GGMLQuantizationType[stored])
-            writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")) or name, blocks, raw_dtype=raw)
+    for name, tensor in weights_in(folder).items():
+        # As in llama.cpp's own files, vectors stay floats, and the vocabulary's matrices keep more than 4 bits.
+        stored = "F32" if tensor.dim() == 1 else "Q8_0" if kind == "Q4_0" and ".layers." not in name else kind
+        blocks = gguf.quants.quantize(tensor.float().numpy(), raw := gguf.GGMLQuantizationType[stored])
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")) or name, blocks, raw_dtype=raw)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

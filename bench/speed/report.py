@@ -11,6 +11,7 @@ from diffulex.kernels.cpu import COps
 from .formats import Variant
 from .memory import MEMORY_WORK
 from .run import MemoryUse, Race
+from .survey import Step
 from .works import ENGINE, FLOOR, GREEDY, Work
 
 
@@ -50,6 +51,19 @@ def race_lines(name: str, race: Race) -> list[str]:
         spread = f"({min(timing.seconds):.2f} to {max(timing.seconds):.2f})"
         lines.append(f"  {contender:<23}{timing.median:7.3f} s  {spread:<18}{note}")
     return lines + [f"  {rival:<23}left out: {reason}" for rival, reason in race.left_out.items()]
+
+
+def survey_lines(name: str, steps: list[Step]) -> list[str]:
+    lines = [f"{name}: one step", "  requests   rows       step      floor   floor's speed   host's share"]
+    lines += [
+        f"  {step.requests:>8} {step.rows:>6} {step.seconds * 1e3:>7.2f} ms {step.floor * 1e3:>7.2f} ms "
+        f"{step.floor / step.seconds:>15.0%} {step.host / step.seconds:>14.0%}"
+        for step in steps
+    ]
+    for step in steps:
+        lines.append(f"  The costliest kernels for {step.requests} at once:")
+        lines += [f"    {seconds * 1e3:8.3f} ms  {kernel[:100]}" for kernel, seconds in step.kernels.items()]
+    return lines
 
 
 def host_lines(times: list[tuple[Work, float]]) -> list[str]:

@@ -3,8 +3,9 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 import statistics
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from .floor import Floor, counting_products
 from .formats import GGUF_TYPES, Variant, write_int4
 from .shapes import SHAPES, Shape, write_checkpoint
 from .stock import StockLoop
+from .survey import Step, Survey
 from .works import ENGINE, FLOOR, GREEDY, LLAMA_CPP, TRANSFORMERS, TRANSFORMERS_BATCHED, Tokens, Work
 
 Contender = Callable[[Tokens], tuple[float, Tokens | None]]
@@ -62,7 +64,7 @@ class MemoryUse:
 class Bench:
     shape: Shape
     scratch: Path
-    """An empty folder for checkpoints."""
+    """A folder for configs and tokenizers."""
     device: str
     dtype: str
     rounds: int
@@ -105,6 +107,13 @@ class Bench:
             with torch.profiler.profile(record_shapes=True) as profiler:
                 work.generate(llm, work.prompts(shape.config["vocab_size"], seed=1))
         profiler.export_chrome_trace(str(path))
+
+    def survey(self, format: str | None, requests: Sequence[int]) -> Iterator[Step]:
+        variant = Variant(self.dtype, format)
+        folder, options = self._checkpoint(self.shape, variant), {"device": self.device, **variant.options()}
+        survey = Survey(self.shape, folder, max(requests), options)
+        with contextlib.closing(survey.runner):
+            yield from map(survey.step, requests)
 
     def host(self) -> list[tuple[Work, float]]:
         """The median seconds per step without the model."""
@@ -172,6 +181,8 @@ class Bench:
         return Diffulex(folder, device=self.device, enforce_eager=eager, **variant.options(), **work.options())
 
     def _check_room(self, shape: Shape, variants: Sequence[Variant], copies: int = 1) -> None:
+        gc.collect()
+        torch.cuda.empty_cache()  # what an earlier shape held
         free = psutil.virtual_memory().available if self.device == "cpu" else torch.cuda.mem_get_info(self.device)[0]
         if (needed := copies * sum(variant.stored_bytes(shape) for variant in variants)) > free:
             advice = " --against floor needs half as much." if copies > 1 else ""
@@ -180,16 +191,10 @@ class Bench:
             )
 
     def _checkpoint(self, shape: Shape, variant: Variant) -> Path:
-        """The shape's folder, written on first use, if there is room for it on the disk and in memory."""
-        count = shape.parameters()
-        folder = self.scratch / f"{shape.config['architectures'][0]}-{count}"
+        """The shape's folder, written on first use if its weights fit."""
+        is_int4 = variant.format == "int4"
+        folder = self.scratch / f"{shape.config['architectures'][0]}-{shape.parameters()}{'-int4' * is_int4}"
         if not folder.exists():
             self._check_room(shape, [variant])
-            if 2 * count > psutil.disk_usage(str(self.scratch)).free:
-                raise UsageError(f"The weights need {2 * count / 1e9:.0f} GB in {self.scratch.parent}. Set TMPDIR.")
-            write_checkpoint(shape, folder)
-        if variant.format != "int4":
-            return folder
-        if not (quantised := folder.with_name(f"{folder.name}-int4")).exists():
-            write_int4(folder, quantised)
-        return quantised
+            (write_int4 if is_int4 else write_checkpoint)(shape, folder, self.device)
+        return folder

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, TopPLogitsWarper
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, DynamicCache, TopPLogitsWarper
 from transformers.utils import logging
 
-from .shapes import MASK, Shape
+from .shapes import MASK, Shape, weights_in
 from .works import Tokens, Work
 
 
@@ -22,7 +22,8 @@ class StockLoop:
         assert shape.twin is not None
         logging.disable_progress_bar()
         config = AutoConfig.for_model(shape.twin, **shape.config)
-        model: Any = AutoModelForCausalLM.from_pretrained(folder, config=config, dtype=dtype)
+        kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        model = kind.from_pretrained(None, config=config, state_dict=weights_in(folder), dtype=dtype)
         self._model = model.to(device)
         self._device = device
         # transformers is renaming it.

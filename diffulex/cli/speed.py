@@ -5,6 +5,8 @@ import dataclasses
 import json
 import sys
 import tempfile
+import time
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from diffulex.bench.speed import report
 from diffulex.bench.speed.formats import FORMATS, Variant
 from diffulex.bench.speed.run import Bench, Race
 from diffulex.bench.speed.shapes import SHAPES
+from diffulex.bench.speed.survey import REQUESTS, SURVEYED, Step
 from diffulex.bench.speed.works import RIVALS, WORKS
 from diffulex.cli import flags
 from diffulex.config import resolve_config
@@ -26,8 +29,14 @@ FORMAT = 1
 def main(argv: list[str]) -> int:
     args = _parse(argv)
     # The engine chooses and checks the device, and any model will do for that.
-    shape, device = SHAPES[args.shape], str(resolve_config("demo", {"device": args.device}).options.device)
+    device = str(resolve_config("demo", {"device": args.device}).options.device)
     dtype = args.dtype or ("float32" if device == "cpu" else "bfloat16")
+    if args.threads:
+        torch.set_num_threads(args.threads)
+    if args.survey or (args.shape and not SHAPES[args.shape].works):
+        return _survey(args, device, dtype)
+    args.shape = args.shape or "135M"
+    shape = SHAPES[args.shape]
     names = list(dict.fromkeys(args.work or shape.works))
     formats = [format for format in FORMATS if shape.in_all_formats and format != dtype]
     requests = {} if args.requests is None else {"requests": args.requests}
@@ -36,11 +45,8 @@ def main(argv: list[str]) -> int:
         raise UsageError(f"full-attention uses Dream's layout, which has no experts as {args.shape} does.")
     if args.trace and not works:
         raise UsageError(f"--trace needs a timed work: one of {', '.join(WORKS)}.")
-    if args.threads:
-        torch.set_num_threads(args.threads)
 
-    setting = {"shape": args.shape, "dtype": dtype, "rounds": args.rounds, **report.machine(device, dtype)}
-    print(", ".join(f"{key} {value}" for key, value in setting.items()), flush=True)
+    setting = _announce(args, device, dtype)
     results: dict[str, Any] = {}
     races: list[Race] = []
     with tempfile.TemporaryDirectory(prefix="diffulex-speed-") as scratch:
@@ -60,8 +66,7 @@ def main(argv: list[str]) -> int:
                 races.append(bench.race(works[name], args.against, usual if args.formats is None else args.formats))
                 lines, results[name] = report.race_lines(name, races[-1]), dataclasses.asdict(races[-1])
             print("", *lines, sep="\n", flush=True)
-            if args.json:
-                args.json.write_text(json.dumps({"format": FORMAT, **setting, "results": results}, indent=2) + "\n")
+            _save(args.json, setting, results)
         if args.trace:
             bench.trace(next(iter(works.values())), args.trace)
 
@@ -72,6 +77,46 @@ def main(argv: list[str]) -> int:
     return 0
 
 
+def _survey(args: argparse.Namespace, device: str, dtype: str) -> int:
+    """A shape that doesn't fit or fails is named, and the others still run."""
+    if args.work or args.trace:
+        raise UsageError("--work and --trace don't apply to a survey, which is all that some shapes have.")
+    cases = [(args.shape, None)] if args.shape else list(SURVEYED)
+    if args.formats is not None:
+        shapes = dict.fromkeys(name for name, _ in cases)
+        cases = [(name, format) for name in shapes for format in (None, *args.formats) if format != dtype]
+    setting, status, began = _announce(args, device, dtype), 0, time.perf_counter()
+    results: dict[str, Any] = {}
+    with tempfile.TemporaryDirectory(prefix="diffulex-speed-") as scratch:
+        for shape, format in cases:
+            name, steps, problem = Variant(dtype, format).name(shape), list[Step](), None
+            bench = Bench(SHAPES[shape], Path(scratch), device, dtype, args.rounds)
+            try:
+                steps.extend(bench.survey(format, [args.requests] if args.requests else REQUESTS))
+            except (UsageError, torch.OutOfMemoryError) as error:
+                problem = str(error)
+            except Exception as error:
+                traceback.print_exc()
+                problem, status = repr(error), 1
+            lines = report.survey_lines(name, steps) if steps else []
+            print("", *lines, *[f"{name}: left out: {problem}"] * bool(problem), sep="\n", flush=True)
+            results[name] = {"steps": list(map(dataclasses.asdict, steps)), "left_out": problem}
+            _save(args.json, setting, {"survey": results})
+    print(f"\nThis took {time.perf_counter() - began:.0f} s.")
+    return status if any(result["steps"] for result in results.values()) else 1
+
+
+def _announce(args: argparse.Namespace, device: str, dtype: str) -> dict[str, Any]:
+    setting = {"shape": args.shape or "all", "dtype": dtype, "rounds": args.rounds, **report.machine(device, dtype)}
+    print(", ".join(f"{key} {value}" for key, value in setting.items()), flush=True)
+    return setting
+
+
+def _save(path: Path | None, setting: dict[str, Any], results: dict[str, Any]) -> None:
+    if path:
+        path.write_text(json.dumps({"format": FORMAT, **setting, "results": results}, indent=2) + "\n")
+
+
 def _parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="diffulex speed",
@@ -79,7 +124,12 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("--shape", choices=SHAPES, default="135M", help="The model's sizes. Default: 135M.")
+    add("--shape", choices=SHAPES, help="The model's sizes. Default: 135M, or for a survey the large ones.")
+    add(
+        "--survey",
+        action="store_true",
+        help="Time a step for 1, 8 and 64 requests beside its floor, with the host's share and the costliest kernels.",
+    )
     add("--work", choices=[*WORKS, "host", "memory"], nargs="+", help="What to measure. The default suits the shape.")
     add("--against", choices=RIVALS, nargs="*", default=RIVALS, help="Whom to compare with. Default: all that apply.")
     add(

@@ -174,11 +174,11 @@ def _answers(device: str) -> str:
 
 
 def _step_time(device: str) -> str:
-    """On a few layers of a published shape, since all would take minutes to make up."""
+    """On a few layers of a published shape, so that it fits any card."""
     name, work, where = "8B" if device.startswith("cuda") else "135M", Work(), torch.device(device)
     shape = Shape({**SHAPES[name].config, "num_hidden_layers": 4, "vocab_size": 16384}, None)
     with tempfile.TemporaryDirectory() as scratch:
-        write_checkpoint(shape, folder := Path(scratch, "model"))
+        write_checkpoint(shape, folder := Path(scratch, "model"), device)
         with _started(folder, device=device, dtype=_usual_dtype(device), **work.options()) as llm:
             llm.add_request(work.prompts(16384, seed=0)[0], dataclasses.replace(work.params(), seed=0), stream=False)
             step = statistics.median(seconds_of(llm.step, where)[0] for _ in range(work.steps))

@@ -1,7 +1,6 @@
 """Checkpoints of any family with made-up weights, for checking strategies and for timing."""
 
 import json
-import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,6 @@ from diffulex.models.config_file import ConfigFile
 from diffulex.models.families import detect_family
 
 Size = tuple[int, ...]
-_SHARD_ELEMENTS = 2**27
 
 
 class _Listing:
@@ -44,22 +42,17 @@ def tensor_sizes(config: Mapping[str, Any]) -> dict[str, Size]:
 def write_random_checkpoint(
     folder: Path, config: Mapping[str, Any], tokenizer: Tokenizer, draw: Callable[[str, Size, torch.Generator], Tensor]
 ) -> None:
-    """`draw` makes up each tensor. One shard at a time is in memory. The tokenizer must have the token <eos>."""
-    folder.mkdir(parents=True)
+    """`draw` makes up each tensor."""
+    write_without_weights(folder, config, tokenizer)
     generator = torch.Generator().manual_seed(0)
-    files, elements = {}, 0
-    shards: dict[str, dict[str, Size]] = {}
-    for name, size in tensor_sizes(config).items():
-        files[name] = f"model-{elements // _SHARD_ELEMENTS:05}.safetensors"
-        shards.setdefault(files[name], {})[name] = size
-        elements += math.prod(size)
-    for file, sizes in shards.items():
-        save_file({name: draw(name, size, generator) for name, size in sizes.items()}, folder / file)
+    tensors = {name: draw(name, size, generator) for name, size in tensor_sizes(config).items()}
+    save_file(tensors, folder / "model.safetensors")
+
+
+def write_without_weights(folder: Path, config: Mapping[str, Any], tokenizer: Tokenizer) -> None:
+    """The tokenizer must have the token <eos>."""
+    folder.mkdir(parents=True)
     tokenizer.save(str(folder / "tokenizer.json"))
-    documents = {
-        "config.json": dict(config),
-        "model.safetensors.index.json": {"metadata": {}, "weight_map": files},
-        "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<eos>"},
-    }
-    for name, document in documents.items():
-        (folder / name).write_text(json.dumps(document))
+    (folder / "config.json").write_text(json.dumps(dict(config)))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<eos>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))

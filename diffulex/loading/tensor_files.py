@@ -18,6 +18,7 @@ from torch import Tensor
 from diffulex.contract.errors import UsageError
 from diffulex.kernels.formats import Format, Planes
 from diffulex.kernels.matrix import chunks
+from diffulex.loading import drawn
 from diffulex.loading.files import lfs_hint
 
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -73,6 +74,8 @@ def unwrapped(name: str) -> str:
 
 def read_tensors(path: Path) -> dict[str, Stored]:
     try:
+        if path.suffix == drawn.SUFFIX:
+            return _drawn(path)
         return _pickled(path) if path.suffix == ".bin" else _Safetensors(path).tensors()
     except OSError as error:
         raise UsageError(f"Can't read {path}: {error}.") from None
@@ -105,6 +108,14 @@ class _Safetensors:
         if self._file.readinto(rows.view(torch.uint8).numpy().data) != rows.nbytes:
             raise UsageError(f"{self._path} was cut short while it was being read.")
         return rows
+
+
+def _drawn(path: Path) -> dict[str, Stored]:
+    file = drawn.DrawnFile(path)
+    return {
+        name: _stored(path, name, each.shape, getattr(torch, each.dtype), functools.partial(file.rows, name))
+        for name, each in file.tensors.items()
+    }
 
 
 def _pickled(path: Path) -> dict[str, Stored]:

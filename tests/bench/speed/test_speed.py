@@ -10,10 +10,13 @@ from diffulex.bench.speed import floor, host, llama_cpp, stock
 from diffulex.bench.speed.floor import Product, counting_products
 from diffulex.bench.speed.formats import FORMATS, Variant
 from diffulex.bench.speed.run import Bench
-from diffulex.bench.speed.shapes import SHAPES, Shape, write_checkpoint
+from diffulex.bench.speed.shapes import SHAPES, WEIGHTS, Shape, write_checkpoint
+from diffulex.bench.speed.survey import SURVEYED, Survey
 from diffulex.bench.speed.works import RIVALS, WORKS, Work
 from diffulex.cli import main
 from diffulex.kernels import Format
+from diffulex.loading import drawn
+from diffulex.loading.tensor_files import read_tensors
 
 FLOAT = Format("float32")
 TINY = SHAPES["tiny"]
@@ -23,7 +26,15 @@ FEW_EXPERTS = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_si
 
 
 def shrunk(name):
-    return Shape({**SHAPES[name].config, **TINY_SIZES, **FEW_EXPERTS}, SHAPES[name].twin)
+    config = SHAPES[name].config
+    if "d_model" in config:
+        sizes = {"d_model": 32, "mlp_hidden_size": 64, "n_layers": 2, "n_heads": 4, "vocab_size": 512}
+    elif "text_config" in config:
+        own = {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 8, "global_head_dim": 16}
+        sizes = {"text_config": config["text_config"] | TINY_SIZES | own}
+    else:
+        sizes = TINY_SIZES | (FEW_EXPERTS if "num_experts" in config else {})
+    return dataclasses.replace(SHAPES[name], config=config | sizes)
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +46,17 @@ def speed(*flags):
     return main(["speed", "--shape", "tiny", "--device", "cpu", "--rounds", "1", *map(str, flags)])
 
 
-@pytest.mark.parametrize(("name", "billions"), [("135M", 0.135), ("1.7B", 1.72), ("8B", 8.19), ("LLaDA2-mini", 16.26)])
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [
+        ("135M", 0.135),
+        ("1.7B", 1.72),
+        ("8B", 8.19),
+        ("LLaDA2-mini", 16.26),
+        ("LLaDA-8B", 8.02),
+        ("DiffusionGemma", 25.2),
+    ],
+)
 def test_shapes_have_their_published_sizes(name, billions):
     assert SHAPES[name].parameters() / 1e9 == pytest.approx(billions, rel=0.005)
 
@@ -86,6 +107,43 @@ def test_the_command_writes_a_table_results_and_a_trace(tmp_path, capsys, monkey
     assert saved["format"] == 1 and list(saved["results"]) == ["block-4", "host", "memory"]
     assert saved["results"]["memory"]["peak"] > saved["results"]["memory"]["weights"]
     assert any(event["name"] == "aten::linear" for event in json.loads((tmp_path / "b").read_text())["traceEvents"])
+
+
+@pytest.mark.slow
+def test_a_survey_times_a_step_of_every_shape_and_goes_on_after_one_that_does_not_fit(tmp_path, capsys, monkeypatch):
+    for name in dict(SURVEYED):
+        monkeypatch.setitem(SHAPES, name, shrunk(name))
+    monkeypatch.setitem(SHAPES, "huge", Shape({**TINY.config, "vocab_size": 10**12}, None))
+    monkeypatch.setattr("diffulex.cli.speed.SURVEYED", [("huge", None), *SURVEYED])
+    monkeypatch.setattr("diffulex.cli.speed.REQUESTS", (1, 3))
+    assert main(["speed", "--survey", "--device", "cpu", "--json", str(tmp_path / "a")]) == 0
+    saved = json.loads((tmp_path / "a").read_text())
+    results = saved["results"]["survey"]
+    assert saved["format"] == 1 and "GB free" in results.pop("huge")["left_out"] and len(results) == len(SURVEYED)
+    for name, result in results.items():
+        block = 256 if name == "DiffusionGemma" else 32
+        assert [(step["requests"], step["rows"]) for step in result["steps"]] == [(1, block), (3, 3 * block)], name
+        for step in result["steps"]:
+            assert 0 < step["host"] < step["seconds"] and step["floor"] > 0
+            assert list(step["kernels"].values()) == sorted(step["kernels"].values(), reverse=True)[:10]
+    table = capsys.readouterr().out
+    assert "huge: left out" in table and "8B-int8: one step" in table and table.count("costliest kernels") == 12
+
+
+def test_the_d2f_shape_runs_its_adapter_beside_attention(tmp_path):
+    write_checkpoint(shape := shrunk("LLaDA-8B-D2F"), tmp_path / "model")
+    model = Survey(shape, tmp_path / "model", 1, {"device": "cpu"}).runner.model
+    assert [len(layer.down) for layer in model.linears if layer.is_adapted] == [3 * 32, 32] * 2
+
+
+def test_weights_are_never_written_and_do_not_depend_on_how_they_are_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(drawn, "_BLOCK", 32 * 7)
+    write_checkpoint(TINY, tmp_path / "model")
+    assert (tmp_path / "model" / WEIGHTS).stat().st_size < TINY.parameters() / 8
+    one, other = (read_tensors(tmp_path / "model" / WEIGHTS)["model.embed_tokens.weight"] for _ in range(2))
+    whole = one.rows(0, 512)
+    assert torch.equal(whole, torch.cat([other.rows(*span) for span in [(0, 3), (3, 3), (3, 30), (30, 512)]]))
+    assert len(whole.unique(dim=0)) == 512 and float(whole.float().std()) == pytest.approx(4 / 32**0.5, rel=0.05)
 
 
 def test_rollouts_are_as_many_in_the_engine_as_in_transformers(tmp_path):
@@ -142,6 +200,7 @@ def test_llama_cpp_runs_the_converted_model(tmp_path):
         (["--device", "tpu"], "device must be"),
         (["--json", "no/such/folder/a.json"], "Cannot write"),
         (["--work", "host", "--trace", "a.json"], "needs a timed work"),
+        (["--shape", "DiffusionGemma", "--work", "block-4"], "don't apply to a survey"),
         (["--shape", "small-MoE", "--work", "full-attention"], "has no experts"),
     ],
 )
