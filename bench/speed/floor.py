@@ -5,7 +5,7 @@ import copy
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -136,7 +136,11 @@ def _holding(template: Matrix, planes: dict[str, Tensor]) -> Matrix:
 
 
 class Floor:
-    def __init__(self, products: Counter[Product], device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, products: Counter[Product], device: torch.device, dtype: torch.dtype, matrices: Iterable[Matrix] = ()
+    ) -> None:
+        """`matrices` are the model's, for the kernels that the device has chosen for them."""
+        self._chosen = {(each.inputs, each.outputs, each.format): each.chosen for each in matrices if each.chosen}
         self._products = products
         self._device = device
         self._dtype = dtype
@@ -167,6 +171,7 @@ class Floor:
             for plane in template.parameters():
                 plane.fill_(1)
             ops.pack(Linear(template))
+            template.chosen = self._chosen.get((inputs, outputs, format))
             forms += [functools.partial(form, template) for form in (_own, _own_singly)]
         return forms
 

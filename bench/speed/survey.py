@@ -22,6 +22,7 @@ from diffulex.engine.run.ticket import Ticket
 from diffulex.engine.run.weights_fit import check_weights_fit
 from diffulex.engine.schedule.intake import Intake
 from diffulex.engine.work import Work as LaunchedWork
+from diffulex.kernels.linear import multiplied
 from diffulex.loading import load_tokenizer
 from diffulex.models.adapters import OWN, Factor, Size
 
@@ -98,7 +99,7 @@ class Survey:
             for _ in self._steps(requests, _TIMED // 2 + 1):
                 products.clear()
                 engine.step()
-        floor = Floor(products, runner.device, runner.dtype)
+        floor = Floor(products, runner.device, runner.dtype, multiplied(runner.model))
         for _ in self._steps(requests, _TIMED + 1):  # compiles kernels, and records graphs
             engine.step()
         times, outside = list[float](), list[float]()

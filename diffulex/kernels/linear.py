@@ -1,12 +1,16 @@
 """The modules that hold weight matrices. `Ops.pack` lays them out once they are loaded."""
 
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from torch import Tensor, nn
 
+from diffulex.kernels.choosing import Chosen
 from diffulex.kernels.matrix import Matrix, frozen
 
 Activation = Literal["silu", "gelu_tanh"]
+Mixer = Callable[[Tensor, "Experts", Tensor, Tensor, tuple[Matrix, Matrix] | None], Tensor]
+"""A candidate for `Ops.experts`."""
 
 
 class Linear(nn.Module):
@@ -23,6 +27,8 @@ class Linear(nn.Module):
 
 class Experts(nn.Module):
     """The stacked weights of gated MLPs, for `Ops.experts`. In `gate_up` the gate's rows come first."""
+
+    chosen: Chosen[Mixer] | None = None
 
     def __init__(self, gate_up: Matrix, down: Matrix, activation: Activation) -> None:
         super().__init__()

@@ -1,16 +1,19 @@
 """A weight matrix: its format, its layout in memory, and its product. All that reads or writes weights comes here."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from diffulex.kernels.choosing import Chosen
 from diffulex.kernels.formats import Format, Planes
 
 _CHUNK = 2**19
 """The most weights that are converted at once, so that no matrix is ever held twice."""
+Product = Callable[["Matrix", Tensor, Tensor | None], Tensor]
+"""A candidate for `Matrix.product`."""
 
 
 def frozen(tensor: Tensor) -> nn.Parameter:
@@ -110,6 +113,8 @@ class Tiled(Layout, ABC):
 class Matrix(nn.Module):
     """W of [outputs, inputs], or one for each of `experts`. It starts plain and uninitialised."""
 
+    chosen: Chosen[Product] | None = None
+
     def __init__(
         self,
         outputs: int,
@@ -153,6 +158,8 @@ class Matrix(nn.Module):
 
     def product(self, x: Tensor, bias: Tensor | None = None, expert: int | None = None) -> Tensor:
         """x W^T + bias, for x of [rows, inputs]."""
+        if self.chosen and len(x):
+            return self.chosen.at(len(x))(self, x, bias)
         return self.layout.product(self, x, bias, expert)
 
     def mix(self, shares: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """All that a model or a sampler asks of a device. Activations are [rows, features], in the model's dtype."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,9 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from diffulex.kernels.batch import Batch
-from diffulex.kernels.linear import Activation, Experts, Linear, Routing
-from diffulex.kernels.matrix import Matrix
+from diffulex.kernels.choosing import Chosen
+from diffulex.kernels.linear import Activation, Experts, Linear, Mixer, Routing
+from diffulex.kernels.matrix import Matrix, Product
 from diffulex.kernels.pool import Pool
+
+UNRECORDED_ROWS = 4096
+"""No graph holds a forward of more, so there an op may read values on the host even if the ops are `capturable`."""
 
 
 @dataclass(frozen=True)
@@ -70,12 +74,27 @@ class Attention(ABC):
         raise NotImplementedError
 
 
+Attender = Callable[[Batch, Pool], Attention]
+"""A candidate for `Ops.attention`."""
+
+
 class Ops(ABC):
     name: str
     capturable: bool
     """No op reads a tensor's values on the host, so a CUDA graph can record them."""
     fuses = False
     """It has `fuse` and `Attention.layers`."""
+    chosen_attention: Chosen[Attender] | None = None
+
+    def products(self, matrix: Matrix, rows: int, dtype: torch.dtype) -> dict[str, Product]:
+        """The candidates for about so many rows, by name and with the default first. So are the next two."""
+        return {}
+
+    def mixers(self, experts: Experts, picks: int, dtype: torch.dtype) -> dict[str, Mixer]:
+        return {}
+
+    def attenders(self, pool: Pool, rows: int) -> dict[str, Attender]:
+        return {}
 
     def fuse(self, layer: DenseLayer, dtype: torch.dtype) -> Any:
         """The layer as `Attention.layers` takes it, or None. It holds while the weights stay where they are."""

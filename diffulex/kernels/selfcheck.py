@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from diffulex.kernels.batch import Batch
+from diffulex.kernels.choosing import KernelError as KernelError
 from diffulex.kernels.formats import Format
 from diffulex.kernels.linear import Activation, Experts, Linear, Routing
 from diffulex.kernels.matrix import Matrix
@@ -41,10 +42,6 @@ class Mixture(NamedTuple):
     formats: tuple[Format | None, Format | None] = (None, None)
     """Of gate_up and down, if not the activations' own."""
     shared: bool = False
-
-
-class KernelError(RuntimeError):
-    """A kernel disagrees with its twin."""
 
 
 def random_batch(spans: Sequence[Span], page_size: int, generator: torch.Generator) -> tuple[Batch, int]:

@@ -77,11 +77,12 @@ class MixtureOfExperts(nn.Module):
         chosen, weights = self.router(x if route_by is None else route_by)
         if rows is not None:
             x, chosen, weights = x[rows], chosen[rows], weights[rows]
-        along = self._shared_as_expert()
-        routed = self.ops.experts(x, self.experts, chosen, weights, along)
+        along, tuned = self.shared_as_expert(), self.experts.chosen
+        mix = tuned.at(len(x)) if tuned and len(x) else self.ops.experts
+        routed = mix(x, self.experts, chosen, weights, along)
         return routed if along or self.shared is None else routed + self.shared(x)
 
-    def _shared_as_expert(self) -> tuple[Matrix, Matrix] | None:
+    def shared_as_expert(self) -> tuple[Matrix, Matrix] | None:
         """The shared expert's matrices, if it can run with the others and nobody could tell from its modules."""
         if self.shared is None or not are_stock([self.shared], [MLP]):
             return None

@@ -261,12 +261,14 @@ def _share_out(batch: Batch, shape: AttentionShape, card: Card, tile: tiles.Atte
 
 
 class TritonAttention(Attention):
-    def __init__(self, batch: Batch, pool: Pool, card: Card, tile: tiles.AttentionTile | None = None) -> None:
+    def __init__(
+        self, batch: Batch, pool: Pool, card: Card, change: tiles.Change[tiles.AttentionTile] = lambda tile: tile
+    ) -> None:
         self._batch = batch
         self._pool = pool
         self._table = batch.page_table.contiguous()
         self._work = {
-            shape: _share_out(batch, shape, card, tile or tiles.for_attention(card, shape, pool))
+            shape: _share_out(batch, shape, card, change(tiles.for_attention(card, shape, pool)))
             for shape in dict.fromkeys(pool.shapes)
         }
 

@@ -159,7 +159,7 @@ def grouped_mlp(
     weights: Tensor,
     shared: tuple[Matrix, Matrix] | None,
     card: Card,
-    tile: tiles.ProductTile | None = None,
+    change: tiles.Change[tiles.ProductTile] = lambda tile: tile,
 ) -> Tensor:
     (count, hidden), per_row, extra = x.shape, chosen.shape[1], int(shared is not None)
     out, picks, stack = x.new_empty(count, hidden), count * (per_row + extra), experts.count + extra
@@ -169,7 +169,7 @@ def grouped_mlp(
     _sort[(stack,)](chosen.contiguous(), order, bounds, picks, per_row, extra, tiles.ELEMENTS, enable_fp_fusion=True)
 
     def product(inputs: Tensor, weight: Matrix, beside: Matrix | None, outputs: int) -> Tensor:
-        own = tile or tiles.for_experts(card, weight, picks, x.dtype)
+        own = change(tiles.for_experts(card, weight, picks, x.dtype))
         result, row_tiles = x.new_empty(picks, outputs), min(picks, picks // own.rows + stack)
         _grouped_product[(row_tiles * triton.cdiv(weight.outputs, own.outputs),)](
             *rows_for(weight, inputs, card, own),

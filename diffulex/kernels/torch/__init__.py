@@ -3,16 +3,19 @@
 On a CPU a small op costs more to call than to compute, so these use as few as they can, and work in place.
 """
 
+import functools
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from diffulex.kernels.batch import Batch
-from diffulex.kernels.linear import Activation, Experts, Routing
-from diffulex.kernels.matrix import Matrix
+from diffulex.kernels.formats import Format
+from diffulex.kernels.linear import Activation, Experts, Mixer, Routing
+from diffulex.kernels.matrix import Layout, Matrix, Product
 from diffulex.kernels.ops import Attention, Ops
 from diffulex.kernels.pool import Pool
-from diffulex.kernels.torch import sampler
+from diffulex.kernels.torch import sampler, shipped
 from diffulex.kernels.torch.attention import TorchAttention, inverse_rms
 from diffulex.kernels.torch.routing import route
 
@@ -26,6 +29,17 @@ class TorchOps(Ops):
 
     def pack(self, model: nn.Module) -> None:
         """`F.linear` takes the plain layout."""
+
+    def products(self, matrix: Matrix, rows: int, dtype: torch.dtype) -> dict[str, Product]:
+        if type(matrix.layout) is not Layout:
+            return {}
+        others = {"transposed": _transposed} if matrix.is_plain(dtype) else {}
+        return {"linear": plain_product, **others, **shipped.products(matrix, rows, dtype, _rounded, has_fp8=False)}
+
+    def mixers(self, experts: Experts, picks: int, dtype: torch.dtype) -> dict[str, Mixer]:
+        if not (shipped.can_group(experts, dtype) and experts.down.planes["values"].is_cpu):
+            return {}
+        return {"one by one": self.experts, "grouped_mm": functools.partial(shipped.grouped_mm, self.act_mul)}
 
     def norm(self, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
         normed = x * inverse_rms(x, eps)
@@ -78,3 +92,18 @@ class TorchOps(Ops):
 
     def sample(self, logits: Tensor, num_tokens: int, settings: Tensor, best: int) -> Tensor:
         return sampler.sample(logits, num_tokens, settings, best)
+
+
+def plain_product(matrix: Matrix, x: Tensor, bias: Tensor | None) -> Tensor:
+    return Layout().product(matrix, x, bias, None)
+
+
+def _transposed(matrix: Matrix, x: Tensor, bias: Tensor | None) -> Tensor:
+    """With few rows, some BLAS libraries are faster with the weights on the left."""
+    out = (matrix.planes["values"] @ x.T).T.contiguous()
+    return out if bias is None else out.add_(bias)
+
+
+def _rounded(matrix: Matrix, x: Tensor) -> tuple[Tensor, Tensor]:
+    planes = Format(matrix.format.kind).encode(x)
+    return planes["values"], planes["scales"]
