@@ -46,6 +46,11 @@ def complete(plan: RunPlan, folder: Path, engine: Callable[[RunPlan], Diffulex],
         record["resumes"] += bool(earlier)
         # What an older run didn't store is watched from here on.
         record["model"]["files"] = plan.record["model"]["files"] | record["model"].get("files", {})
+        earlier_kernels = record.pop("kernels", {})
+        if kernels := llm.stats().kernels:
+            record["kernels"] = kernels
+        if samples and kernels != earlier_kernels:
+            warnings = [*warnings, "The earlier samples were answered with other kernels, which round differently."]
         (folder / SUMMARY).unlink(missing_ok=True)
         keep(*warnings)
         _tidy(plan, folder, samples)

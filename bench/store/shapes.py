@@ -42,6 +42,7 @@ class Run(Shape):
     working_folder: str = "."
     versions: dict[str, str | None]
     hardware: dict[str, Any]
+    kernels: dict[str, str] = {}
     settings: Settings
     origins: dict[str, str]
 

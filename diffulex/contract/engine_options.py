@@ -30,6 +30,9 @@ class WeightOptions(Checked):
     kernels: Literal["torch", "triton", "c"] | None = option(
         None, "By default triton on CUDA, else c if it can run, else torch."
     )
+    tune_kernels: bool | None = option(
+        None, "Time each op's candidates at the first start, and keep the fastest. By default on CUDA only."
+    )
     tensor_parallel_size: int = option(1, "Devices that share one copy of the model.", low=1)
     data_parallel_size: int = option(1, "Copies of the model. Needs the `ray` extra.", low=1)
     ray_address: str | None = option(None, "Ray cluster to join. By default a local Ray is started.")

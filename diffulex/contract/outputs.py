@@ -191,6 +191,8 @@ class Stats:
     """Positions whose K/V came from the prefix cache."""
     preemptions: int = 0
     """How often a request's pages were taken away."""
+    kernels: dict[str, str] = field(default_factory=dict)
+    """Under `tune_kernels`, the kernel that the device chose for each op and range of rows."""
 
     def count(self, output: Output) -> None:
         self.nfe += output.nfe

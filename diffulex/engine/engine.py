@@ -58,7 +58,8 @@ class Engine:
         self.config = config
         self.sampler = SAMPLERS[config.model.alignment](config.model.num_tokens)
         self.runner.on_ranks("configure", config)
-        self._totals, self._planes, self._tokenizer = Stats(), Planes(config), tokenizer.backend_tokenizer
+        self._planes, self._tokenizer = Planes(config), tokenizer.backend_tokenizer
+        self._totals = Stats(kernels=self.runner.choices)
         self._set_asleep(False)
         self.requests: dict[int, Request] = {}
         self._decode = functools.partial(tokenizer.backend_tokenizer.decode, skip_special_tokens=False)

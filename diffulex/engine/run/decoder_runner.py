@@ -16,7 +16,7 @@ from diffulex.engine.run.probe import Probe
 from diffulex.engine.run.recorder import Recorder, cuda_recorder
 from diffulex.engine.run.runner import WHILE_LOADING, Runner
 from diffulex.engine.run.soft import blend, soft_inputs
-from diffulex.engine.run.startup import check_kernels, describe
+from diffulex.engine.run.startup import check_kernels, describe, tune_kernels
 from diffulex.engine.run.ticket import Ticket
 from diffulex.engine.work import NO_LAYERS, Work
 from diffulex.kernels import Pool
@@ -51,6 +51,8 @@ class DecoderRunner(Runner):
         if self.device.type == "mps" or (self.device.type == "cuda" and self.ops.name == "triton"):
             with self.on_device(), torch.inference_mode():
                 check_kernels(self.model, config, self.device, self.dtype)
+        with self.on_device(WHILE_LOADING), torch.inference_mode():
+            self.choices = tune_kernels(self.model, config, self.device, self.dtype, shard)
         self.merged = self.model.merged if config.model.adapter else None
         """Why the engine's own adapter can't be switched off, if it can't."""
         self.slots = {OWN} if config.model.adapter and not self.merged else set[int]()

@@ -34,6 +34,8 @@ class Runner(ABC):
             self.device = torch.device("cuda", torch.cuda.current_device())
         self.dtype = DTYPES[str(config.options.dtype)]
         self.ops = select_ops(self.device, config.options.kernels, self.dtype)
+        self.choices: dict[str, str] = {}
+        """The kernels that the device has chosen."""
 
     @abstractmethod
     def launch(self, work: Work) -> Ticket:

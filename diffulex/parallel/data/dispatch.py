@@ -134,6 +134,7 @@ class Replicas:
                 self._receive(seconds)
         stats = dataclasses.replace(self._totals, waiting=len(self._queue))
         stats.steps = sum(replica.stats.steps for replica in self._replicas)
+        stats.kernels = self._replicas[0].stats.kernels
         for replica in self._living():
             stats.running += replica.stats.running
             stats.waiting += len(replica.held) - replica.stats.running
