@@ -43,7 +43,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # Importing torch takes seconds, which `diffulex compare` and a mistyped command should not pay.
+    # Importing torch takes seconds, which a mistyped command should not pay.
     if name == "Diffulex":
         from diffulex.api import Diffulex
 

@@ -8,6 +8,7 @@ from diffulex.engine.run.runner import DTYPES
 from diffulex.kernels import select_ops
 from diffulex.kernels.cpu import COps
 
+from . import caches
 from .formats import Variant
 from .memory import MEMORY_WORK
 from .run import MemoryUse, Race
@@ -69,6 +70,14 @@ def survey_lines(name: str, steps: list[Step]) -> list[str]:
 def host_lines(times: list[tuple[Work, float]]) -> list[str]:
     rows = (f"  {work.requests:>3} at once, prompt {work.prompt:<5}{seconds * 1e3:6.2f} ms" for work, seconds in times)
     return ["host: a step with the model stubbed out", *rows]
+
+
+def cache_lines(costs: dict[str, caches.Cost]) -> list[str]:
+    whole, work = costs[caches.BASELINE].seconds, caches.WORK
+    return [f"caches: one forward, after a prompt of {work.prompt} and with {work.tokens} tokens to write"] + [
+        f"  {name:<13}{seconds * 1e3:8.1f} ms {positions:7.0f} positions   {seconds / whole:.2f} of the first's time"
+        for name, (seconds, positions) in costs.items()
+    ]
 
 
 def memory_lines(name: str, use: MemoryUse) -> list[str]:

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import gc
 import statistics
+import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,11 +13,11 @@ from pathlib import Path
 import psutil
 import torch
 
-from diffulex import Diffulex
+from diffulex import Diffulex, DiffulexWarning
 from diffulex.contract.errors import UsageError
 from diffulex.engine.run.runner import DTYPES
 
-from . import host, llama_cpp, memory
+from . import caches, host, llama_cpp, memory
 from .clock import seconds_of
 from .floor import Floor, counting_products
 from .formats import GGUF_TYPES, Variant, write_int4
@@ -120,6 +121,16 @@ class Bench:
         folder = self._checkpoint(SHAPES["tiny"], Variant(self.dtype))
         rounds = [[host.seconds_per_step(folder, work, n) for work in host.HOST_WORKS] for n in range(self.rounds)]
         return list(zip(host.HOST_WORKS, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+
+    def cache_costs(self) -> dict[str, caches.Cost]:
+        folder = self._checkpoint(self.shape, variant := Variant(self.dtype))
+        options = {"decoding_strategy": caches.BASELINE, "max_model_len": caches.WORK.length, "max_num_reqs": 8}
+        # The shape's family was trained for none of these, and its weights for nothing.
+        with (
+            warnings.catch_warnings(action="ignore", category=DiffulexWarning),
+            Diffulex(folder, device=self.device, **variant.options(), **options) as llm,
+        ):
+            return caches.costs(llm, caches.WORK, self.rounds)
 
     def memory(self, format: str | None = None) -> MemoryUse:
         config, work, variant = self.shape.config, memory.MEMORY_WORK, Variant(self.dtype, format)

@@ -6,6 +6,7 @@ import sys
 from importlib import metadata
 
 from diffulex.console.mishaps import run_command
+from diffulex.parallel.environment import OWN_PROCESS, defaults
 
 # Each is a module of this package with a `main(argv)`, imported only when it is run.
 COMMANDS = {
@@ -28,4 +29,5 @@ def main(argv: list[str] | None = None) -> int:
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)
     name = parser.parse_args(argv[:1]).command
-    return run_command(lambda: importlib.import_module(f"diffulex.cli.{name}").main(argv[1:]))
+    with defaults(OWN_PROCESS):
+        return run_command(lambda: importlib.import_module(f"diffulex.cli.{name}").main(argv[1:]))

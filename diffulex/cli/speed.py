@@ -56,6 +56,9 @@ def main(argv: list[str]) -> int:
                 times = bench.host()
                 lines = report.host_lines(times)
                 results[name] = [{"work": dataclasses.asdict(work), "seconds": seconds} for work, seconds in times]
+            elif name == "caches":
+                costs = bench.cache_costs()
+                lines, results[name] = report.cache_lines(costs), {key: cost._asdict() for key, cost in costs.items()}
             elif name == "memory":
                 lines = []
                 for format in args.formats or [None, *(formats if args.formats is None else ())]:
@@ -130,7 +133,12 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         action="store_true",
         help="Time a step for 1, 8 and 64 requests beside its floor, with the host's share and the costliest kernels.",
     )
-    add("--work", choices=[*WORKS, "host", "memory"], nargs="+", help="What to measure. The default suits the shape.")
+    add(
+        "--work",
+        choices=[*WORKS, "host", "memory", "caches"],
+        nargs="+",
+        help="What to measure. The default suits the shape.",
+    )
     add("--against", choices=RIVALS, nargs="*", default=RIVALS, help="Whom to compare with. Default: all that apply.")
     add(
         "--formats",

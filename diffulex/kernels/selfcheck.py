@@ -263,8 +263,11 @@ class Comparison:
 
     def _same(self, op: str, got: Tensor, twin: Tensor, tolerance: float | None = None) -> None:
         tolerance = TOLERANCE[self._dtype] if tolerance is None else tolerance
+        got = got.cpu()
+        if (got.shape, got.dtype) == (twin.shape, twin.dtype) and torch.allclose(got, twin, tolerance, tolerance):
+            return  # `torch.testing` takes a second to import, so it only says what is wrong
         try:
-            torch.testing.assert_close(got.cpu(), twin, rtol=tolerance, atol=tolerance)
+            torch.testing.assert_close(got, twin, rtol=tolerance, atol=tolerance)
         except AssertionError as error:
             way_out = "device='cpu'" if self._ops.name == "torch" else "kernels='torch'"
             raise KernelError(

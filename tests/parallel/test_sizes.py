@@ -1,15 +1,20 @@
 """Sizes and addresses that can't work are refused before anything starts."""
 
+import contextlib
+import os
 import socket
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from diffulex import UsageError
+from diffulex.cli import main
 from diffulex.config import resolve_config
 from diffulex.parallel import largest_sizes, start_backend
 from diffulex.parallel.data import link
 from diffulex.parallel.devices import gpus
+from diffulex.parallel.tensor import group
 from support import checkpoint, load
 
 
@@ -75,3 +80,23 @@ def test_without_ray(monkeypatch):
     monkeypatch.setattr("diffulex.parallel.find_spec", lambda name: None)
     with pytest.raises(UsageError, match=r"diffulex\[ray\]"):
         load("sdar", data_parallel_size=2)
+
+
+def test_nccl_is_kept_on_loopback_only_in_a_process_that_is_ours(monkeypatch):
+    """NCCL reads these once, at its first use, so they would bind a trainer in the same process for good."""
+    seen = []
+
+    def note(*_):
+        seen.append({name: value for name, value in os.environ.items() if name.startswith("NCCL_")})
+        raise UsageError("That is all.")
+
+    note.Options = SimpleNamespace
+    monkeypatch.setattr(os, "environ", {name: value for name, value in os.environ.items() if "NCCL" not in name})
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
+    monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", note, raising=False)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    with pytest.raises(UsageError, match="That is all"):
+        group._nccl(None, 0, 2, torch.device("cuda"))
+    monkeypatch.setattr("diffulex.cli.generate.main", note)
+    assert main(["generate"]) == 2
+    assert seen == [{}, {"NCCL_SOCKET_IFNAME": "lo", "NCCL_RAS_ENABLE": "0"}] and "NCCL_SOCKET_IFNAME" not in os.environ

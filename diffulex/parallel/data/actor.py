@@ -4,6 +4,7 @@ import threading
 from queue import SimpleQueue
 from typing import TypeVar
 
+from diffulex.parallel.environment import OWN_PROCESS, defaults
 from diffulex.parallel.process import Failure
 
 T = TypeVar("T")
@@ -26,7 +27,8 @@ class DiffulexReplica:
         try:
             from diffulex.parallel.data.replica import Replica  # with torch, which the gateway does without
 
-            Replica(self._inbox, self._outbox).run()
+            with defaults(OWN_PROCESS):
+                Replica(self._inbox, self._outbox).run()
         except BaseException as error:
             self._outbox.put(Failure.of(error))
 

@@ -1,11 +1,8 @@
 """The process group of one tensor-parallel engine, and how a call travels from rank 0 to the others."""
 
-import contextlib
 import io
-import os
 import pickle
 import threading
-from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -15,22 +12,20 @@ from torch import Tensor
 
 from diffulex.contract.errors import UsageError
 from diffulex.loading import Shard
+from diffulex.parallel.environment import defaults
 
 _TIMEOUT = timedelta(minutes=5)
 """For a rank that lives but is stuck. Idle workers wait on their socket, outside any collective."""
 _ABORT_SECONDS = 2
-_NCCL_ENV = {
-    "NCCL_SOCKET_IFNAME": "lo",
-    "NCCL_RAS_ENABLE": "0",  # it listens on a fixed port
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",  # on an error, abort the communicator and not the process
-}
+_HANDLING = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2"}
+"""On an error, abort the communicator and not the process. PyTorch reads it anew for each group."""
 
 
 class Group:
     """It is not torch.distributed's default group, so it gets along with other engines and with the user's own."""
 
     def __init__(self, rendezvous: str, rank: int, size: int, device: torch.device) -> None:
-        """Meet the other ranks through the file `rendezvous`. Only gloo or NCCL listen, on a free loopback port."""
+        """Meet the other ranks through the file `rendezvous`. Only gloo or NCCL listen, on a free port."""
         self.device = device
         store = dist.FileStore(rendezvous, size)
         store.set_timeout(timedelta(minutes=1))
@@ -108,7 +103,7 @@ def _gloo(store: dist.Store, rank: int, size: int) -> Any:
 def _nccl(store: dist.Store, rank: int, size: int, device: torch.device) -> Any:
     if not dist.is_nccl_available():
         raise UsageError("Tensor parallelism on GPUs needs NCCL, and this build of PyTorch has none.")
-    with _defaults(_NCCL_ENV), torch.cuda.device(device):
+    with defaults(_HANDLING), torch.cuda.device(device):
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = _TIMEOUT
         backend: Any = dist.ProcessGroupNCCL(store, rank, size, options)
@@ -116,14 +111,3 @@ def _nccl(store: dist.Store, rank: int, size: int, device: torch.device) -> Any:
         backend.allreduce([torch.zeros(1, device=device)]).wait()
         torch.cuda.synchronize(device)
     return backend
-
-
-@contextlib.contextmanager
-def _defaults(env: dict[str, str]) -> Iterator[None]:
-    added = {name: value for name, value in env.items() if name not in os.environ}
-    os.environ.update(added)
-    try:
-        yield
-    finally:
-        for name in added:
-            os.environ.pop(name, None)

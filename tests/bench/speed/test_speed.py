@@ -213,3 +213,11 @@ def test_a_shape_too_large_for_the_machine_is_refused_before_anything_is_written
     with pytest.raises(ValueError, match="GB free"):
         Bench(Shape({**TINY.config, "vocab_size": 10**12}, None), tmp_path, "cpu", "float32", 1).memory()
     assert not any(tmp_path.iterdir())
+
+
+def test_the_caches_are_timed_beside_semi_ar(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr("diffulex.bench.speed.caches.WORK", Work(prompt=96, tokens=16))
+    assert main(["speed", "--shape", "tiny", "--work", "caches", "--rounds", "1", "--json", str(tmp_path / "out")]) == 0
+    costs = json.loads((tmp_path / "out").read_text())["results"]["caches"]
+    assert costs.pop("semi_ar")["positions"] == 112 and all(0 < its["positions"] < 56 for its in costs.values())
+    assert len(costs) == 3 and "d2_cache" in capsys.readouterr().out
