@@ -1,4 +1,4 @@
-"""DAEDAL (arXiv:2508.00819): an answer that starts short, and grows where the model asks for room."""
+"""DAEDAL (github.com/Li-Jinsong/DAEDAL): an answer that starts short, and grows where the model asks for room."""
 
 from dataclasses import dataclass
 

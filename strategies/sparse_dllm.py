@@ -1,4 +1,4 @@
-"""Sparse-dLLM (arXiv:2508.02558): each layer keeps only the keys that the block looks at."""
+"""Sparse-dLLM (github.com/OpenMOSS/Sparse-dLLM): each layer keeps only the keys that the block looks at."""
 
 import dataclasses
 from dataclasses import dataclass

@@ -40,14 +40,11 @@ def test_the_files_and_folders_that_pages_name_exist():
     assert [path for path in named if not ((ROOT / path).exists() or (ROOT / "diffulex" / path).exists())] == []
 
 
-def test_every_option_is_documented():
-    python, strategies = ((ROOT / "docs" / name).read_text() for name in ("python.md", "strategies.md"))
-    assert [
-        name for cls in (EngineOptions, SamplingParams) for name in options_of(cls) if f"`{name}`" not in python
-    ] == []
-    for strategy in registry.strategy_names():
-        names = [strategy, *options_of(registry.find_strategy(strategy))]
-        assert [name for name in names if f"`{name}`" not in strategies] == []
+def test_every_option_and_strategy_is_documented():
+    reference, strategies = ((ROOT / "docs" / name).read_text() for name in ("reference.md", "strategies.md"))
+    classes = [EngineOptions, SamplingParams, *map(registry.find_strategy, registry.strategy_names())]
+    assert [name for cls in classes for name in options_of(cls) if f"| `{name}` |" not in reference] == []
+    assert [name for name in registry.strategy_names() if f"| [`{name}`]" not in strategies] == []
 
 
 def test_the_reference_is_current_and_complete():
