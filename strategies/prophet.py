@@ -1,4 +1,4 @@
-"""Prophet (github.com/pixeli99/Prophet): decode as `semi_ar` does, and fill everything at once when the answer is clear."""
+"""Prophet (github.com/pixeli99/Prophet): as `semi_ar`, but it fills everything once the answer is clear."""
 
 import math
 from collections import abc
