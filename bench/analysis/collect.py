@@ -13,10 +13,10 @@ from diffulex.contract.errors import UsageError, warn
 from .. import store
 from ..store import RUN, SAMPLES, SUMMARY, Record
 from .compare import read_samples, read_summary
-from .fingerprint import MODEL, SCORER, SEED, Part, changes, fingerprint, is_given, printed
-from .fingerprint import STRATEGY as STRATEGY
+from .fingerprint import MODEL, SCORER, SEED, STRATEGY, Part, changes, fingerprint, is_given, printed
+from .names import named
 from .printing import label, resume_command, shown
-from .summary import speed
+from .summary import speed, with_counts
 
 _ACROSS = (SEED, "eval.dataset_name")
 """What the results of one row differ in."""
@@ -122,11 +122,21 @@ def rows_of(runs: Sequence[Run]) -> list[Row]:
             warn(f"{result.run.folder} repeats the setting and the seed of {first.run.folder}, and is left out.")
         else:
             row.tasks.setdefault(result.task, []).append(result)
+    _name_paths(rows)
     names = _telling_keys(rows)
     for row in rows:
         row.name = {key: row.facts[key] for key in names if key in row.facts}
     _warn_of_unlike(rows)
     return rows
+
+
+def _name_paths(rows: Sequence[Row]) -> None:
+    first: dict[tuple[str, str], str] = {}
+    for row in rows:  # a strategy is one, wherever its file lay
+        strategy, code = row.facts[STRATEGY], row.results[0].facts["model.strategy_hash"]
+        row.facts[STRATEGY] = first.setdefault((strategy.rpartition(":")[2], code), strategy)
+    for row, facts in zip(rows, named([row.facts for row in rows]), strict=True):
+        row.facts = facts
 
 
 def _apart(a: Record, b: Record) -> list[str]:
@@ -159,7 +169,7 @@ def _results(run: Run, others: Sequence[Record]) -> Iterator[Result]:
     tasks, groups = summary["tasks"], summary.get("groups", {})
     names = list(dict.fromkeys(filter(None, map(str.strip, summary["settings"]["eval.dataset_name"].split(",")))))
     if len(names) == 1:
-        yield Result(run, names[0], list(tasks), summary, facts(tasks))
+        yield Result(run, names[0], list(tasks), with_counts(summary), facts(tasks))
         return
     scored = {name: groups[name] for name in names if groups.get(name, {}).get("accuracy") is not None}
     covered = {member for group in scored.values() for member in group["members"]}

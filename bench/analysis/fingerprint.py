@@ -10,7 +10,7 @@ from ..config.settings import COMMAND_LINE, OUTPUT_OPTIONS, with_defaults
 from ..store import Record
 
 MODEL, STRATEGY, SEED, SCORER = "engine.model_path", "engine.decoding_strategy", "eval.seed", "task.scorer_hash"
-_OF_DATA = ("eval.dataset_data_files", "eval.dataset_columns", "eval.include_path")
+OF_DATA = ("eval.dataset_data_files", "eval.dataset_columns", "eval.include_path")
 _OF_FILES = (MODEL, "engine.tokenizer_path", "engine.lora_path")
 _PERMISSIONS = ("eval.allow_faulty_data", "eval.confirm_run_unsafe_code")
 
@@ -70,7 +70,7 @@ def _part(key: str, a: Record, b: Record) -> Part:
     elif key in _OF_FILES:
         is_idle = "model.model_files_hash" in a and "model.model_files_hash" in b
     else:
-        is_idle = key in (*_OF_DATA, *_PERMISSIONS) or (key.startswith("model.") and not key.endswith("_hash"))
+        is_idle = key in (*OF_DATA, *_PERMISSIONS) or (key.startswith("model.") and not key.endswith("_hash"))
     return Part.NOTHING if is_idle else Part.GENERATING
 
 

@@ -26,7 +26,7 @@ def swept_keys(points: Iterable[Record]) -> list[str]:
 
 
 def repeat_keys(points: Iterable[Record]) -> list[str]:
-    return list(dict.fromkeys(key for point in points for key in point if "@" in key))
+    return list(dict.fromkeys(key for point in points for key in point if key.startswith(("pass@", "maj@"))))
 
 
 def shown(value: Any) -> str:
@@ -160,8 +160,5 @@ def print_sweep(sweep: Record) -> None:
             f"AUP {curve['aup']:.1f}{' at ' if curve['label'] else ''}{curve['label']} "
             f"(y_max {curve['y_max']:.1f}, from {curve['points_in_aup']} of {curve['settings']} points)"
         )
-    along, joins_settings = sweep["along"], any(curve["settings"] > 1 for curve in sweep["curves"])
-    if joins_settings and any(isinstance(point["swept"].get(along), str) for point in sweep["points"]):
-        print(f"{along} is no number, so each AUP mixes different methods. Sweep a threshold to get one for each.")
     if not sweep["curves"]:
         print("No AUP and no plot: no point has both an accuracy and generated tokens.")

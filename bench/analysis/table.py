@@ -7,18 +7,26 @@ from typing import Any
 
 import yaml
 
+from diffulex.console.terminal import printable
 from diffulex.contract.errors import UsageError, unknown, warn
 
 from ..store import Record
-from .collect import STRATEGY, Result, Row, run_folders
+from .collect import Result, Row, run_folders
 from .compare import keyed
+from .figures import COUNTER, MEASURES, SPEEDS, STEP, View, figures_of
+from .fingerprint import MODEL, SEED
+from .names import key_named, short, split_step
 from .printing import label, shown
 from .repeats import main_figures
 from .statistics import mean_and_deviation, paired_test
-from .sweep import SEED, curves
+from .sweep import curves, joined
 
-SPEEDS = ("tpf", "tokens_per_second", "positions_per_token")
-PERPLEXITIES = ("word_perplexity", "bits_per_byte")
+AGAINST = {
+    "speedup": ("speedup",),
+    "difference": ("accuracy_difference", "difference_low", "difference_high"),
+    "p": ("mcnemar_p",),
+}
+"""The columns that a baseline adds, with the figures behind each."""
 
 
 def tasks_of(rows: Sequence[Row]) -> list[str]:
@@ -44,24 +52,65 @@ def find_baseline(rows: Sequence[Row], words: Sequence[str]) -> Row:
 
 
 def _with_setting(rows: Sequence[Row], name: str, text: str) -> list[Row]:
-    keys = {key for row in rows for key in row.results[0].facts}
-    names = {key.rpartition(".")[2]: key for key in keys} | {key: key for key in keys} | {"strategy": STRATEGY}
-    if name not in names:
-        raise unknown("setting", name, names)
+    key = key_named(name, {key for row in rows for key in row.results[0].facts}, "setting")
     try:
         values = [text, yaml.safe_load(text)]
     except yaml.YAMLError:
         values = [text]
-    return [row for row in rows if row.results[0].facts.get(names[name], ()) in values]
+    return [row for row in rows if any(facts.get(key, ()) in values for facts in (row.facts, row.results[0].facts))]
+
+
+def figure_names(rows: Sequence[Row]) -> list[str]:
+    every = (figures_of(result.figures) for row in rows for result in row.results)
+    return list(dict.fromkeys(name for each in every for name in each if each[name] is not None))
+
+
+def usual_figures(rows: Sequence[Row], *, counters: bool) -> list[str]:
+    shares = [name for row in rows for result in row.results for name in main_figures(result.figures)]
+    known = figure_names(rows)
+    measured = [name for name in MEASURES if name in (*known, *SPEEDS) and name not in ("nfe", "positions_computed")]
+    own = [name for name in known if counters and name.startswith(COUNTER)]
+    return list(dict.fromkeys(["accuracy", *shares, *measured, *own]))
+
+
+def view_of(
+    rows: Sequence[Row],
+    baseline: Row | None,
+    columns: Sequence[str],
+    xs: Sequence[str],
+    ys: Sequence[str],
+    labels: Sequence[str],
+) -> View:
+    """From the words of the command. Each must name something that these rows have."""
+    figures, settings = figure_names(rows), list(dict.fromkeys(key for row in rows for key in row.facts))
+    if baseline is None and (word := next((word for word in columns if word in AGAINST), None)):
+        raise UsageError(f"The column {word} needs --baseline.")
+    numbers = [key for key in settings if any(type(row.name.get(key)) in (int, float) for row in rows)]
+    values = [shown(value) for row in rows for value in row.facts.values()]
+    values += [split_step(value)[0] for value in values]
+    known = [*map(short, settings + figures), *values, *tasks_of(rows), *AGAINST, "seeds", STEP]
+    texts = {}
+    for name, equals, text in (word.partition("=") for word in labels):
+        if not equals:
+            raise UsageError(f"--label takes NAME=TEXT, not {name!r}.")
+        if name not in known:
+            raise unknown("name for --label", name, dict.fromkeys(known))
+        texts[name] = printable(" ".join(text.split()))
+    return View(
+        [key_named(word, [*settings, "seeds", *figures, *AGAINST], "column") for word in columns],
+        [key_named(word, [*numbers, *figures, STEP], "x axis") for word in xs] or View.xs,
+        [key_named(word, figures, "y axis") for word in ys] or View.ys,
+        texts,
+    )
 
 
 def cells(row: Row, baseline: Row | None) -> dict[str, Record]:
     """The figures of each of the row's tasks."""
     found = {}
     for task, results in row.tasks.items():
-        found[task] = _over_seeds([_figures(result.figures) for result in results])
+        found[task] = _over_seeds([figures_of(result.figures) for result in results])
         if baseline is not None and task in baseline.tasks:
-            ours, theirs = found[task], _over_seeds([_figures(each.figures) for each in baseline.tasks[task]])
+            ours, theirs = found[task], _over_seeds([figures_of(each.figures) for each in baseline.tasks[task]])
             known = ours["tokens_per_second"] is not None and theirs["tokens_per_second"]
             ours["speedup"] = ours["tokens_per_second"] / theirs["tokens_per_second"] if known else None
             if row is not baseline:
@@ -76,22 +125,33 @@ def overall(row: Row) -> Record:
     return _over_seeds([_pooled([run.summary for run in own]) for own in runs]) if runs else {}
 
 
-def as_sweep(rows: Sequence[Row]) -> Record:
-    """The rows as the points and curves that a plot takes."""
+def as_sweep(rows: Sequence[Row], view: View) -> Record:
+    """The rows as the points and curves that a plot takes. Curves run along an x that is a setting."""
     points = []
     for row in rows:
         for result in row.results:
             low, high = result.figures["accuracy_interval"] or (None, None)
-            swept = row.name | {SEED: result.seed} | ({"task": result.task} if len(tasks_of(rows)) > 1 else {})
-            points.append(_figures(result.figures) | {"swept": swept, "accuracy_low": low, "accuracy_high": high})
-    return {"points": points} | curves(points)
+            swept = _with_step(row.name) if STEP in view.xs else row.name
+            swept = swept | {SEED: result.seed} | ({"task": result.task} if len(tasks_of(rows)) > 1 else {})
+            points.append(figures_of(result.figures) | {"swept": swept, "accuracy_low": low, "accuracy_high": high})
+    along = next((x for x in view.xs if any(x in point["swept"] for point in points)), None)
+    if STEP in view.xs and not any(STEP in point["swept"] for point in points):
+        raise UsageError("--x step needs models or adapters whose folders are named by it, as checkpoint-500 is.")
+    if along is None and "tpf" in view.xs and list(view.ys) == ["accuracy"]:
+        found = curves(points)["curves"]
+    else:
+        found = joined({i: p for i, p in enumerate(points) if any(p.get(y) is not None for y in view.ys)}, along)
+    if not found or not (along or set(view.xs) & set(figure_names(rows))):
+        raise UsageError(f"There is nothing to plot: no run has both {view.ys[0]} and {view.xs[0]}. Try --x and --y.")
+    return {"points": points, "curves": found}
 
 
-def _figures(summary: Record) -> Record:
-    task = next(iter(summary["tasks"].values())) if len(summary.get("tasks", ())) == 1 else summary
-    metrics = {key.partition(",")[0]: value for key, value in task.get("metrics", {}).items()}
-    perplexities = {name: metrics[name] for name in PERPLEXITIES if name in metrics}
-    return {name: summary[name] for name in ("accuracy", *SPEEDS)} | main_figures(summary) | perplexities
+def _with_step(settings: Record) -> Record:
+    for key in ("engine.lora_path", MODEL):
+        name, step = split_step(settings.get(key) or "")
+        if step is not None:
+            return settings | {key: name, STEP: step}
+    return settings
 
 
 def _pooled(summaries: Sequence[Record]) -> Record:
@@ -107,7 +167,9 @@ def _pooled(summaries: Sequence[Record]) -> Record:
     return {
         "accuracy": ratio(sum(each["accuracy"] * each["samples"] for each in summaries), "samples") if scored else None,
         "tpf": ratio(tokens, "nfe"),
-        "tokens_per_second": ratio(tokens, "seconds"),
+        "tokens_per_second": None
+        if any(each.get("kl") is not None for each in summaries)
+        else ratio(tokens, "seconds"),
         "positions_per_token": ratio(positions, "tokens"),
     }
 

@@ -10,6 +10,7 @@ from diffulex.contract.errors import UsageError, warn
 
 from .. import store
 from ..analysis.fingerprint import Part, changes, fingerprint, in_words
+from ..analysis.names import named
 from ..analysis.printing import label
 from ..store import CONFIG, FORMAT, RUN, SWEEP, Record
 from .plan import RunPlan
@@ -57,10 +58,10 @@ def create(plans: Sequence[RunPlan], scratch: str | None = None) -> Iterator[tup
 
 def _point_names(plans: Sequence[RunPlan]) -> list[str]:
     names: list[str] = []
-    for index, plan in enumerate(plans):
+    for index, (plan, swept) in enumerate(zip(plans, named([dict(p.config.swept) for p in plans]), strict=True)):
         name = plan.config.placement.subfolder
         if name is None:
-            name = f"{index:0{len(str(len(plans) - 1))}}_{_file_name(label(plan.config.swept))}"
+            name = f"{index:0{len(str(len(plans) - 1))}}_{_file_name(label(swept))}"
         elif Path(name).is_absolute() or ".." in Path(name).parts or not Path(name).parts:
             raise UsageError(f"hydra.sweep.subdir is {name!r}, which is not a folder inside the sweep's.")
         elif Path(name) in map(Path, names):

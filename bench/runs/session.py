@@ -17,6 +17,7 @@ from diffulex.console.terminal import printable
 from .. import store
 from ..analysis import printing, sweep
 from ..analysis.compare import read_summary
+from ..analysis.figures import View
 from ..config import load_points
 from ..config.notices import noted
 from ..config.settings import COMMAND_LINE, BenchConfig, EvalOptions, Placement
@@ -139,7 +140,8 @@ def _print_results(root: Path, summaries: Sequence[Record]) -> None:
     if (record := sweep.conclude(root, summaries))["curves"]:
         from ..analysis.plot import draw  # only a sweep waits for matplotlib
 
-        draw(record, sweep.title_of(summaries), [root / f"sweep{suffix}" for suffix in sweep.FIGURE_SUFFIXES])
+        paths = [root / f"sweep{suffix}" for suffix in sweep.FIGURE_SUFFIXES]
+        draw(record, sweep.title_of(summaries, View()), paths, View())
     printing.print_sweep(record)
 
 

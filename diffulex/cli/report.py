@@ -6,9 +6,19 @@ from pathlib import Path
 from diffulex.bench.analysis.collect import find_runs, rows_of
 from diffulex.bench.analysis.markup import FORMATS
 from diffulex.bench.analysis.sweep import FIGURE_SUFFIXES, title_of
-from diffulex.bench.analysis.table import as_sweep, find_baseline
+from diffulex.bench.analysis.table import as_sweep, find_baseline, view_of
 from diffulex.console.terminal import printable
 from diffulex.contract.errors import UsageError
+
+_LISTS = {
+    "--columns": "The table's columns: figures, a strategy's counters, seeds and settings.",
+    "--x": "A panel for each: a figure, a numeric setting, or step for checkpoints. Default: three measures of cost.",
+    "--y": "A row of panels for each figure. Default: accuracy.",
+}
+
+
+def _words(text: str) -> list[str]:
+    return [word.strip() for word in text.split(",") if word.strip()]
 
 
 def main(argv: list[str]) -> int:
@@ -30,8 +40,18 @@ def main(argv: list[str]) -> int:
         default=[],
         type=Path,
         metavar="FILE",
-        help="Also plot accuracy against speed, into a .pdf, .svg or .png file. It can be repeated.",
+        help="Also plot the rows, into a .pdf, .svg or .png file. It can be repeated.",
     )
+    for flag, text in _LISTS.items():
+        parser.add_argument(flag, action="extend", default=[], type=_words, metavar="NAME,...", help=text)
+    parser.add_argument(
+        "--label",
+        action="append",
+        default=[],
+        metavar="NAME=TEXT",
+        help="Another text for a strategy, a model, a task, a setting or a figure. It can be repeated.",
+    )
+    parser.add_argument("--title", help="The figure's title. An empty one leaves it out.")
     args, rest = parser.parse_known_intermixed_args(argv)
     if rest:
         parser.error(f"unrecognized arguments: {printable(' '.join(rest))}")
@@ -41,14 +61,17 @@ def main(argv: list[str]) -> int:
             raise UsageError(f"--figure is {path}, and must end in one of {', '.join(FIGURE_SUFFIXES)}.")
         if not path.parent.is_dir():
             raise UsageError(f"--figure is {path}, and there is no folder {path.parent}.")
+    if not figures and (args.x or args.y or args.title is not None):
+        raise UsageError("--x, --y and --title need --figure FILE.")
     beside = [path for word in args.baseline if (path := Path(word).expanduser()).exists()]
     runs = find_runs([*(folder.expanduser() for folder in args.folders), *beside])
     rows = rows_of(runs)
-    print(FORMATS[args.format](rows, find_baseline(rows, args.baseline) if args.baseline else None), end="")
+    baseline = find_baseline(rows, args.baseline) if args.baseline else None
+    view = view_of(rows, baseline, args.columns, args.x, args.y, args.label)
+    print(FORMATS[args.format](rows, baseline, view), end="")
     if figures:
         from diffulex.bench.analysis.plot import draw
 
-        if not (sweep := as_sweep(rows))["curves"]:
-            raise UsageError("There is nothing to plot: no run has both an accuracy and generated tokens.")
-        draw(sweep, title_of([run.summary for run in runs]), figures)
+        title = title_of([run.summary for run in runs], view) if args.title is None else args.title
+        draw(as_sweep(rows, view), title, figures, view)
     return 0

@@ -9,6 +9,7 @@ from statistics import fmean, stdev
 import pytest
 
 from diffulex.bench.analysis.collect import find_runs, rows_of
+from diffulex.bench.analysis.figures import View
 from diffulex.bench.analysis.plot import compose
 from diffulex.bench.analysis.table import as_sweep
 from support import ROOT
@@ -131,17 +132,17 @@ def test_text_stays_text(bench, hostile):
 
 @pytest.mark.skipif(shutil.which("pdflatex") is None, reason="TeX is not installed.")
 def test_the_latex_compiles(bench, hostile):
-    body = bench.command("report", *hostile, "--format", "latex", "--baseline", hostile[0])
+    body = bench.command("report", *hostile, "--format", "latex", "--baseline", hostile[0], "--label", "seeds=τ")
     text = f"\\documentclass{{article}}\\usepackage{{booktabs}}\\begin{{document}}\n{body}\\end{{document}}"
     bench.write("table.tex", text)
     done = subprocess.run(["pdflatex", "-halt-on-error", "table.tex"], capture_output=True, stdin=subprocess.DEVNULL)
     assert done.returncode == 0, done.stdout.decode(errors="replace")
-    assert "\\toprule" in body and "$\\times$" in body
+    assert "\\toprule" in body and "$\\times$" in body and "$\\tau$" in body
 
 
 def test_seeds_make_one_curve_with_a_band_and_the_legend_is_clear_of_it(bench, sweep):
     assert len(json.loads((sweep / "sweep.json").read_text())["curves"]) == 1
-    figure = compose(as_sweep(rows_of(find_runs([sweep]))), "$ a title")
+    figure = compose(as_sweep(rows_of(find_runs([sweep])), View()), "$ a title", View())
     (legend,) = figure.subfigs[0].legends
     for axes in figure.axes:
         assert not legend.get_window_extent().overlaps(axes.get_window_extent())
