@@ -90,7 +90,7 @@ def csv(rows: Sequence[Row], baseline: Row | None, view: View) -> str:
         parts = ({"": overall(row)} if several else {}) | {f"{task}/" if several else "": own[task] for task in own}
         figures = {start + name: cell[name] for start, cell in parts.items() for name in wanted if name in cell}
         lines.append({"task": ",".join(map(view.label, own))} | figures)
-    keys = [key for key in view.columns if key in keys] or keys
+    keys = _settings(rows, view) if view.columns else keys
     names = list(dict.fromkeys(key for line in lines for key in line))
     body = (
         [*(_csv_value(row.facts.get(key, ""), view) for key in keys), *map(line.get, names)]
@@ -120,14 +120,11 @@ def _latex(text: str) -> str:
 
 
 def _columns(rows: Sequence[Row], baseline: Row | None, view: View) -> list[_Column]:
-    """Unless settings are among the chosen columns, those that tell the rows apart come first."""
-    table = [cells(row, baseline) for row in rows]
-    keys = [key for key in view.columns if any(key in row.facts for row in rows)]
+    table, keys = [cells(row, baseline) for row in rows], _settings(rows, view)
     chosen = [name for name in view.columns if name not in keys]
     chosen = chosen or ["seeds", *usual_figures(rows, counters=False), *AGAINST]
     found: dict[tuple[str | None, str], list[str]] = {
-        (None, key): [_setting(row.facts[key], view) if key in row.facts else "" for row in rows]
-        for key in keys or dict.fromkeys(key for row in rows for key in row.name)
+        (None, key): [_setting(row.facts[key], view) if key in row.facts else "" for row in rows] for key in keys
     }
     if "seeds" in chosen:
         counts = [[str(own[task]["seeds"]) for task in tasks_of(rows) if task in own] for own in table]
@@ -139,6 +136,12 @@ def _columns(rows: Sequence[Row], baseline: Row | None, view: View) -> list[_Col
         for (of, key), texts in found.items()
         if any(texts) and (measure := view.measure(key))
     ]
+
+
+def _settings(rows: Sequence[Row], view: View) -> list[str]:
+    """Those among the chosen columns, or else those that tell the rows apart."""
+    chosen = [key for key in view.columns if any(key in row.facts for row in rows)]
+    return chosen or list(dict.fromkeys(key for row in rows for key in row.name))
 
 
 def _setting(value: Any, view: View) -> str:

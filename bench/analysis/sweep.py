@@ -45,9 +45,9 @@ def conclude(root: Path, summaries: Sequence[Record]) -> Record:
 
 
 def title_of(summaries: Sequence[Record], view: View) -> str:
-    models = dict.fromkeys(view.label(Path(summary["model"]["name"]).name) for summary in summaries)
-    tasks = dict.fromkeys(view.label(summary["settings"]["eval.dataset_name"]) for summary in summaries)
-    return f"Model {', '.join(models)}, task {', '.join(tasks)}"
+    model, *others = dict.fromkeys(view.label(Path(summary["model"]["name"]).name) for summary in summaries)
+    tasks = ", ".join(dict.fromkeys(view.label(summary["settings"]["eval.dataset_name"]) for summary in summaries))
+    return f"Task {tasks}" if others else f"Model {model}, task {tasks}"  # the legend tells several models apart
 
 
 def task_of(point: Record) -> str:

@@ -171,7 +171,7 @@ def test_checkpoints_make_a_curve_for_each_training(bench, sweep, figure, key):
         record["model"]["weights_hash"], record["accuracy"] = name, accuracy
         (folder / "summary.json").write_text(json.dumps(record))
     drawn = figure("runs", runs(sweep)[3], "--x", "step", "--label", "rl/checkpoint=RL")
-    assert legend(drawn)[:2] == ["RL", "sft/checkpoint"] and "surname" not in bench.out
+    assert legend(drawn)[:2] == ["RL", "sft/checkpoint"] and "surname" not in bench.out + drawn.get_suptitle()
     rl, sft, base = drawn.axes[0].lines
     assert (rl.get_xydata().tolist(), sft.get_xydata().tolist()) == ([[200, 50], [1000, 75]], [[50, 25]])
     assert base.get_ydata()[0] == 100 * summary(runs(sweep)[3])["accuracy"]
