@@ -127,7 +127,7 @@ def overall(row: Row) -> Record:
 
 def as_sweep(rows: Sequence[Row], view: View) -> Record:
     """The rows as the points and curves that a plot takes. Curves run along an x that is a setting."""
-    points = []
+    points: list[Record] = []
     for row in rows:
         for result in row.results:
             low, high = result.figures["accuracy_interval"] or (None, None)
