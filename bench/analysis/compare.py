@@ -9,6 +9,7 @@ from diffulex.contract.errors import UsageError
 from .. import store
 from ..store import FORMAT, SAMPLES, SUMMARY, Record
 from . import printing
+from .figures import further_figures
 from .fingerprint import changes, fingerprint, printed
 from .statistics import paired_test
 
@@ -34,6 +35,7 @@ def compare(first: Path, second: Path) -> Record:
         "format": FORMAT,
         "runs": [
             {"folder": str(folder), **{name: summary[name] for name in _FIGURES}, "unpaired": len(samples) - len(pairs)}
+            | further_figures(summary)
             for folder, summary, samples in ((first, summary_a, samples_a), (second, summary_b, samples_b))
         ],
         "differences": differences,
@@ -96,6 +98,7 @@ def print_comparison(result: Record, most_flips: int) -> None:
             ]
             for name, run in runs.items()
         ),
+        printing.further_columns(result["runs"]),
     )
     print()
     if differences := result["differences"]:

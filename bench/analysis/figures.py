@@ -64,8 +64,10 @@ def figures_of(summary: Record) -> Record:
     task = next(iter(summary["tasks"].values())) if len(summary.get("tasks", ())) == 1 else summary
     known = {key.partition(",")[0]: value for key, value in task.get("metrics", {}).items()} | summary
     found = {name: known[name] for name in MEASURES if name in known}
-    return found | (summary.get("repeats") or {}) | counters_of(summary)
+    return found | (summary.get("repeats") or {}) | further_figures(summary)
 
 
-def counters_of(summary: Record) -> Record:
-    return {COUNTER + name: value for name, value in summary.get("counters", {}).items()}
+def further_figures(summary: Record) -> Record:
+    """What only some runs have: the distance from the exact forward, and a strategy's counters."""
+    compared = {name: summary[name] for name in ("kl", "agreement") if summary.get(name) is not None}
+    return compared | {COUNTER + name: value for name, value in summary.get("counters", {}).items()}

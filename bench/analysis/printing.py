@@ -13,6 +13,7 @@ from rich.table import Table
 from diffulex.console.terminal import printable, shell_word
 
 from ..store import Record
+from .figures import COUNTER, View, further_figures
 from .summary import with_counts
 
 
@@ -51,12 +52,22 @@ def accuracy(value: float | None, interval: Sequence[float] | None) -> str:
     return f"{100 * value:.1f}% ({100 * interval[0]:.1f} to {100 * interval[1]:.1f})"
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+def further_columns(records: Sequence[Record]) -> list[list[str]]:
+    """For each of the `further_figures` that any record has, its heading and each record's value."""
+    columns = []
+    for key in dict.fromkeys(k for each in records for k in each if k.startswith((COUNTER, "kl", "agreement"))):
+        heading, _, factor, digits, _ = View().measure(key)
+        columns.append([heading, *(number(factor * each[key], digits) if key in each else "-" for each in records)])
+    return columns
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], more: Sequence[Sequence[str]] = ()) -> None:
+    """`more` are further columns, each led by its heading."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for title in header:
+    for title in (*header, *(column[0] for column in more)):
         table.add_column(printable(title), overflow="fold")
-    for row in rows:
-        table.add_row(*map(printable, row))
+    for index, row in enumerate(rows, 1):
+        table.add_row(*map(printable, (*row, *(column[index] for column in more))))
     # In a pipe or a log, no value is wrapped.
     Console(width=None if sys.stdout.isatty() else 10_000, markup=False, highlight=False, emoji=False).print(table)
 
@@ -106,13 +117,15 @@ def print_run(summary: Record) -> None:
     if summary["tpf"] is not None:
         print(
             f"tpf {summary['tpf']:.2f} (mean over requests {summary['mean_tpf']:.2f}), "
-            f"{summary['tokens_per_second']:.1f} tokens/s, "
+            f"{number(summary['tokens_per_second'], 1)} tokens/s, "
             f"{number(summary['positions_per_token'], 1)} positions computed per token"
         )
         counts = "{steps} steps in {nfe} forwards, which computed {positions_computed} positions"
         print(counts.format_map(with_counts(summary)))
         reasons = ", ".join(f"{reason} {count}" for reason, count in summary["finish_reasons"].items())
         print(f"{summary['tokens']} tokens in {summary['seconds']:.1f} s, finished by {reasons}")
+    for heading, text in further_columns([further_figures(summary)]):
+        print(printable(f"Mean {heading}: {text}"))
     if summary["likelihood_seconds"]:
         print(f"Log-likelihoods took {summary['likelihood_seconds']:.1f} s")
     if "demo" in tasks and summary["settings"]["eval.dataset_data_files"] is None:
@@ -153,7 +166,7 @@ def print_sweep(sweep: Record) -> None:
     )
     names = [key.rpartition(".")[2] for key in keys]
     speeds = ("tpf", "tokens/s", "positions/token", "steps", "forwards", "positions")
-    print_table([*names, "accuracy (95%)", *several, *speeds], rows)
+    print_table([*names, "accuracy (95%)", *several, *speeds], rows, further_columns(sweep["points"]))
     print()
     for curve in sweep["curves"]:
         print(

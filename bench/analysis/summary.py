@@ -35,10 +35,14 @@ def speed(samples: Sequence[Record]) -> Record:
     seconds = max((sample["elapsed"] for sample in written), default=0.0)
     positions = sum(request["positions_computed"] for request in requests)
     reasons = Counter(request["finish_reason"] for sample in written for request in sample["requests"])
+    counters = dict.fromkeys(name for request in requests for name in request.get("counters", ()))
+    compared = [step for request in requests for step in request.get("divergences") or ()]
     return {
         "tpf": tokens / nfe if requests else None,
         "mean_tpf": fmean(len(request["token_ids"]) / request["nfe"] for request in requests) if requests else None,
-        "tokens_per_second": tokens / seconds if requests else None,
+        "tokens_per_second": tokens / seconds
+        if requests and not compared
+        else None,  # the exact forwards took time too
         "positions_per_token": positions / tokens if tokens else None,
         "tokens": tokens,
         "nfe": nfe,
@@ -48,6 +52,8 @@ def speed(samples: Sequence[Record]) -> Record:
         "likelihood_seconds": max((sample["elapsed"] for sample in samples if not generates(sample)), default=0.0),
         "preemptions": sum(request["preemptions"] for sample in samples for request in sample["requests"]),
         "finish_reasons": dict(reasons.most_common()),
+        "counters": {name: fmean(each.get("counters", {}).get(name, 0) for each in requests) for name in counters},
+        **{name: fmean(step[name] for step in compared) if compared else None for name in ("kl", "agreement")},
     }
 
 

@@ -7,7 +7,7 @@ from types import NoneType
 
 from .. import store
 from ..store import SWEEP, Record
-from .figures import View, counters_of
+from .figures import View, further_figures
 from .fingerprint import SEED
 from .names import named
 from .printing import label, swept_keys
@@ -30,8 +30,7 @@ def conclude(root: Path, summaries: Sequence[Record]) -> Record:
     for point, summary in zip(record["points"], summaries, strict=True):
         low, high = summary["accuracy_interval"] or (None, None)
         figures = with_counts(summary) | {"accuracy_low": low, "accuracy_high": high}
-        own = main_figures(summary) | counters_of(summary)
-        own |= {name: summary[name] for name in ("kl", "agreement") if summary.get(name) is not None}
+        own = main_figures(summary) | further_figures(summary)
         point.update({name: figures[name] for name in _FIGURES} | own)
         further |= own
     settings = named([point["swept"] for point in record["points"]])

@@ -19,7 +19,8 @@ _DECISIVE = (
 )
 _HARMLESS = {
     *(f"engine.{name}" for name in options_of(EngineOptions) if name not in _DECISIVE),
-    *(f"eval.{name}" for name in (*OUTPUT_OPTIONS, "trace", "confirm_run_unsafe_code", "allow_faulty_data")),
+    *(f"eval.{name}" for name in (*OUTPUT_OPTIONS, "trace", "compare_exact")),
+    *("eval.confirm_run_unsafe_code", "eval.allow_faulty_data"),
 }
 _DATA = ("eval.dataset_data_files", "eval.dataset_columns")
 

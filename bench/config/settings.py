@@ -58,6 +58,7 @@ class EvalOptions(Checked):
     mc_num: int = option(128, "Most maskings of a block for a diffusion model's log-likelihood.", low=1)
 
     trace: bool = option(False, "Store when and why each token was written, for --explain.")
+    compare_exact: bool = option(False, "Record how far each step is from the exact forward. No token changes.")
     output_dir: str = option("benchmark_results", "Where each run gets its folder.")
     use_run_subdirectory: bool = option(True, "If false, the run is written into output_dir itself.")
     save_results: bool = option(True, "If false, only the table is printed.")

@@ -31,7 +31,7 @@ BETWEEN_MESSAGES = "\0"
 _PATHS = ("model_path", "tokenizer_path", "lora_path", "dataset_data_files", "include_path")
 _UNSEEN_IN_PROMPTS = (
     *(*DEFAULTS, *OUTPUT_OPTIONS),
-    *("repeats", "until", "max_nfe", "max_repetition_run", "mc_num", "think_end_token", "trace"),
+    *("repeats", "until", "max_nfe", "max_repetition_run", "mc_num", "think_end_token", "trace", "compare_exact"),
 )
 
 

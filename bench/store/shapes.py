@@ -66,6 +66,9 @@ class Summary(Run, Quality):
     tokens: int
     nfe: int
     seconds: float
+    counters: dict[str, float] = {}
+    kl: float | None = None
+    agreement: float | None = None
     tasks: dict[str, Quality]
     groups: dict[str, Group] = {}
 
@@ -77,10 +80,18 @@ class Request(Shape):
     preemptions: int
 
 
+class Divergence(Shape):
+    step: int
+    kl: float
+    agreement: float
+
+
 class Reply(Request):
     response: str
     token_ids: list[int]
     finish_reason: str
+    counters: dict[str, float] = {}
+    divergences: list[Divergence] | None = None
 
 
 class Choice(Request):

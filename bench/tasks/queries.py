@@ -209,6 +209,7 @@ class Translator:
             ignore_eos=options.ignore_eos,
             seed=seed,
             trace=options.trace,
+            compare_exact=options.compare_exact,
         )
         if params.decoding_options:
             self._config.strategy(None, params.decoding_options)  # refused before the weights are loaded

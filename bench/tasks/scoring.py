@@ -112,6 +112,8 @@ def _request(answer: Answer) -> Record:
     if query.generates:
         own = {"response": response, "token_ids": output.token_ids, "finish_reason": output.finish_reason}
         own["filled"] = len(output.full_response)
+        own["counters"] = output.counters
+        own["divergences"] = output.divergences and [each._asdict() for each in output.divergences]
     else:
         logprob, is_greedy = response or (None, None)
         own = {"continuation": query.instance.args[-1], "loglikelihood": logprob, "is_greedy": is_greedy}

@@ -35,6 +35,8 @@ def to_record(output: Output, tokenizer: Any, prompt: Prompt) -> dict[str, Any]:
         "pieces": {str(token): tokenizer.decode([token]) for token in sorted(ids)},
         "joined": _joined(output.trace, tokenizer),
         "writes": [write._asdict() for write in output.trace],
+        "counters": output.counters,
+        "divergences": output.divergences and [each._asdict() for each in output.divergences],
     }
 
 
@@ -43,7 +45,7 @@ def write_html(record: Mapping[str, Any], path: str | Path) -> None:
     if record.get("format") != FORMAT:
         raise UsageError(f"This trace has the format {record.get('format')!r}, and this release reads {FORMAT}.")
     # The first release wrote none of these keys. It had neither speculation nor holes.
-    record = {"steps": record.get("nfe"), "holes": 0, "given": {}, "joined": [], **record}
+    record = {"steps": record.get("nfe"), "holes": 0, "given": {}, "joined": [], "counters": {}, **record}
     # With no "<" in the data, no text can end the script element that holds it.
     data = json.dumps(record).replace("<", "\\u003c")
     page = resources.files(__name__).joinpath("page.html").read_text(encoding="utf-8")
