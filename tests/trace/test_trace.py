@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from playwright.sync_api import expect
@@ -43,7 +44,7 @@ def test_each_token_keeps_its_step_confidence_runner_up_and_reason():
         (2, 0, 66, "forced", pytest.approx(0.5, abs=1e-3), 64, pytest.approx(0.2, abs=1e-3)),
     ]
     record = json.loads(json.dumps(to_record(output, llm.tokenizer, "hi")))
-    assert record.keys() == FORMAT_1.keys() | {"steps", "holes", "given", "joined"}
+    assert record.keys() == FORMAT_1.keys() | {"steps", "holes", "given", "joined", "counters", "divergences"}
     assert record["writes"][0].keys() == FORMAT_1["writes"][0].keys()
     assert record["pieces"] == {"64": "a", "65": "b", "66": "c"}
 
@@ -198,3 +199,18 @@ def test_a_character_of_several_tokens_shows_once_it_is_whole(opened):
     assert 'a part of "你"' in page.text_content("#details") and f"(id {ids[2]})" in page.text_content("#details")
     page.fill("#step", "5")
     assert page.text_content("#text") == "a你\ufffd" + "░" * 7
+
+
+def test_the_page_shows_each_steps_distance_from_the_exact_forward(opened):
+    assert not opened(FORMAT_1).is_visible("#compared")
+    steps = [
+        {"step": step, "kl": kl, "agreement": share} for step, kl, share in [(1, 0, 1), (2, 0.5, 0.25), (3, 0.25, 1)]
+    ]
+    page = opened(FORMAT_1 | {"divergences": steps, "counters": {MARKUP: 2}})
+    assert page.text_content("#summary").endswith(f"{MARKUP}: 2.") and page.evaluate("window.hacked") is None
+    assert re.findall("v([-0-9]+)", page.get_attribute("#distances .kl", "d")) == ["0", "-68", "-34"]
+    page.click("#distances")  # in its middle
+    assert page.text_content("#at") == "step 2 of 3"
+    assert page.text_content("#distance") == "Step 2: KL 0.5000 nats, 25% equal top tokens."
+    page.locator(".token").first.focus()
+    assert page.text_content("#details").endswith("the step has KL 0.5000 nats, 25% equal top tokens")
