@@ -177,7 +177,8 @@ def _pooled(summaries: Sequence[Record]) -> Record:
 def _over_seeds(figures: Sequence[Record]) -> Record:
     found: dict[str, Any] = {"seeds": len(figures)}
     for name in dict.fromkeys(name for each in figures for name in each):
-        known = [each[name] for each in figures if each.get(name) is not None]
+        absent = 0 if name.startswith(COUNTER) else None
+        known = [value for each in figures if (value := each.get(name, absent)) is not None]
         found[name], found[f"{name}_sd"] = mean_and_deviation(known) if known else (None, None)
     return found
 

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 from statistics import fmean
 
 import pytest
@@ -66,10 +67,14 @@ def test_samples_and_traces_hold_what_the_engine_gives_and_summaries_its_means(r
     assert trace["counters"] == result["counters"] == {"halves": 4, "accuracy": -8}
 
 
-def test_a_counter_that_a_request_lacks_is_zero(runs):
+def test_a_counter_that_a_request_or_a_seed_lacks_is_zero(bench, runs):
     first, second = samples(runs[0])
     del second["requests"][0]["counters"]
     assert speed([first, second])["counters"]["halves"] == 2
+    other = summary(folder := shutil.copytree(runs[0], bench.folder / "other")) | {"seed": 1, "counters": {}}
+    other["settings"]["eval.seed"] = 1
+    (folder / "summary.json").write_text(json.dumps(other))
+    assert "| 2.00 ± 2.83 |" in bench.command("report", runs[0], folder, "--columns", "halves")
 
 
 def test_tables_show_them(bench, runs):
