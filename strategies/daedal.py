@@ -55,6 +55,7 @@ class DAEDAL(Strategy[Stage]):
             self.append(seq, eos, self.eos_window // 2)
 
     def denoise(self, seq: Sequence, prediction: Prediction, may_insert: bool) -> None:
+        """Write in the first block that has a mask, and perhaps turn its least confident mask into several."""
         start = seq.first_masked - (seq.first_masked - seq.prompt_len) % self.block_size
         masked = seq.masked(start, start + self.block_size)
         passed = above(prediction, masked, self.accept_threshold)
@@ -75,6 +76,7 @@ class DAEDAL(Strategy[Stage]):
                 seq.write(position, tokens[source], forced=not passed, drawn=drawn.get(source))
 
     def append(self, seq: Sequence, token: int, count: int) -> None:
+        """Add so many of the token at the answer's end, as far as they fit."""
         end = len(seq.tokens)
         seq.grow(min(end + count, seq.limit))
         for position in range(end, len(seq.tokens)):

@@ -44,6 +44,7 @@ class Prophet(Canvas):
         return state
 
     def watched(self, seq: Sequence) -> range:
+        """The positions whose gaps decide the exit."""
         start = seq.limit if self.answer_start is None else seq.prompt_len + self.answer_start
         return range(start, min(start + self.answer_length, seq.limit))
 
@@ -60,8 +61,8 @@ class Prophet(Canvas):
         progress = step / (steps * math.ceil((seq.limit - seq.prompt_len) / self.block_size))
         pairs = [[probability for _, probability in prediction.top_k[position]] for position in self.watched(seq)]
         gaps = [math.log(first / second) if second else math.inf for first, second in pairs]
+        seq.count("exit_step")
         if gaps and fmean(gaps) >= self.gap_thresholds[(progress >= 0.33) + (progress >= 0.67)]:
-            seq.count("exit_step", step)
             seq.count("tokens_at_exit", seq.accept(prediction, seq.masked(0, seq.limit)))
         else:
             count = quota(block.notes.setdefault("masks", len(masked)), steps, block.steps)

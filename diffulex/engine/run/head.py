@@ -79,7 +79,7 @@ class Head:
             if (mask := self.model.mask_token_id) is not None:
                 logits[:, mask : mask + 1] = -torch.inf
             p, q = logits.softmax(1).chunk(2)
-            # With the floor that KLASS's authors put under each probability, it is never infinite.
+            # A floor under each probability keeps it finite where float32 has rounded one to zero.
             kl = (p * ((p + 1e-12).log_() - (q + 1e-12).log_())).sum(1)
             found.append(torch.stack([kl, p.argmax(1) == q.argmax(1)], 1))
         return torch.cat(found)
