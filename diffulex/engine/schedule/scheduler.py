@@ -111,13 +111,13 @@ class Scheduler:
 
     def preempt(self, request: Request, may_swap: bool = True) -> None:
         request.output.preemptions += 1
-        if swaps := may_swap and request.course.strategy.swaps and request not in self._outdated and request.pages:
+        if may_swap and request.course.strategy.swaps and request.pages and request not in self._outdated:
             self._swapped[request] = len(request.pages)
             self.swaps.append(Swap(request.output.req_id, self._slots(request, len(request.pages)), is_out=True))
             if step := request.plan():
                 step.has_pages, step.guesses = False, ()
-        keeps = swaps or (may_swap and request in self._swapped)  # it may have been admitted, and have no pages yet
-        self._unseat(request, keeps_kv=bool(keeps))
+        keeps = may_swap and request in self._swapped  # also one that was admitted again, and has no pages yet
+        self._unseat(request, keeps_kv=keeps)
         self.waiting.add(request, in_front=True)
         if not keeps:
             request.preempt()
