@@ -7,6 +7,7 @@ import shlex
 import pytest
 
 from diffulex import SamplingParams
+from diffulex.check import check_strategy
 from diffulex.cli import main
 from diffulex.contract.engine_options import EngineOptions
 from diffulex.contract.options import options_of
@@ -127,3 +128,10 @@ def test_the_trainer_of_the_grpo_example_scores_tokens_as_the_engine_does(monkey
     policy = runpy.run_path(str(ROOT / "examples" / "grpo.py"))["policy"]
     assert all(factor.any() for name, factor in policy.named_parameters() if "lora_B" in name)
     assert "After: " in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_cache_of_the_cookbook_is_the_example_and_passes_the_check():
+    path = ROOT / "examples" / "moving_rows.py"
+    assert blocks("cookbook/new-cache.md", "python") == [path.read_text()]
+    assert check_strategy(f"{path}:MovingRows", block_size=4)
