@@ -251,8 +251,9 @@ class Comparison:
         return matrix
 
     def _tolerance(self, *formats: Format | None) -> float:
-        """A kernel may round its inputs to 16 bits where the twin doesn't, and a card sums 8-bit floats in 14."""
-        losses = (max(1e-3 * each.rounds_inputs, 1e-2 * each.eight_bit_inputs) for each in formats if each)
+        """C may round its inputs to 8 bits where the twin doesn't, and a card sums 8-bit floats in 14."""
+        by_group = 5e-2 * (self._ops.name == "c")
+        losses = (max(by_group * each.rounds_inputs, 1e-2 * each.eight_bit_inputs) for each in formats if each)
         return max([TOLERANCE[self._dtype], *losses])
 
     def _gains(self, width: int) -> Tensor:

@@ -103,13 +103,38 @@ def test_in_float32_a_checkpoints_format_gives_the_bits_of_its_recovered_weights
     assert torch.equal(layers[0](x), layers[1](x))
 
 
-def test_rounded_rows_keep_their_small_values_beside_an_outlier():
+def test_an_outlier_costs_only_its_group_its_precision():
     x, layer = torch.randn(4, 256), Linear(matrix_of(torch.eye(256), Format("int8", rounds_inputs=True)))
     x[0, 5], x[1], x[2, 7] = 1000, 0, torch.nan
     select_ops("cpu", "c").pack(layer)
     got = layer(x)
-    torch.testing.assert_close(got[[0, 1, 3]], x[[0, 1, 3]], atol=0.02, rtol=0)
+    torch.testing.assert_close(got[[0, 1, 3], 32:], x[[0, 1, 3], 32:], atol=0.025, rtol=0)
+    assert got[0, 5] == pytest.approx(1000, abs=4)
     assert got[2].isnan().all()
+
+
+def rounded_by_group(x):
+    groups = F.pad(x, (0, -x.shape[1] % 32)).unflatten(1, (-1, 32))
+    peaks = torch.cat([groups, groups[..., ::2] + groups[..., 1::2]], -1).abs().amax(-1, keepdim=True)
+    scales = peaks.clamp(min=1e-30) / 127
+    return ((groups * (1 / scales)).round() * scales).flatten(1)[:, : x.shape[1]]
+
+
+@pytest.mark.parametrize(
+    ("vnni", "lanes"), [(False, 8), *(pytest.param(True, lanes, marks=pytest.mark.slow) for lanes in (8, 16))]
+)
+def test_products_of_bytes_are_exact(monkeypatch, vnni, lanes):
+    """VNNI's one instruction is spelt out in vnni.h, so any CPU runs the rest of its path."""
+    if vnni:
+        flags = "-include", str(Path(__file__).with_name("vnni.h")), "-O0"
+        monkeypatch.setattr(library, "_COMMAND", (*library._COMMAND, *flags))
+    ops, generator = cpu.COps(library.Library("AVX2", lanes)), torch.Generator().manual_seed(0)
+    for rows, inputs in ((1, 1), (2, 33), *((rows, 70) for rows in range(3, 13)), (197, 1100)):
+        weight, x = torch.randn(37, inputs, generator=generator), torch.randn(rows, inputs, generator=generator)
+        weight[0], weight[1], x[0], x[1:2] = 1, -1, 63.5, -63.5  # the largest sums that AVX2 must hold in 16 bits
+        ops.pack(layer := Linear(matrix_of(weight, Format("int8", rounds_inputs=True))))
+        expected = rounded_by_group(x).double() @ layer.weight.read().double().T
+        torch.testing.assert_close(layer(x).double(), expected, atol=1e-4, rtol=1e-5)
 
 
 @pytest.mark.parametrize("options", [{}, {"dtype": "bfloat16", "quantization": "int8", "kv_cache_dtype": "int8"}])

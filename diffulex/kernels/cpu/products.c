@@ -14,41 +14,59 @@
 enum { BLOCK = 192 };  /* Rows that stay in the cache while all panels pass. */
 enum { LEAD = 16384 }; /* Bytes between the weights in use and those being fetched. */
 
-/* A block of rows as the multiplier takes them: [chunks][height][CHUNK] words. As BYTES, a row is rounded to 16 bits
- * and takes two lines, its high and its low byte. One byte would lose the row's small values to its outliers. */
+/* A block of rows as the multiplier takes them: [chunks][height][CHUNK] words. As BYTES, a row takes two lines. For
+ * vectors they are a `Rounded`. AMX can't scale a group's sums in its tiles, so it takes the high and the low byte of
+ * a row that is rounded to 16 bits as a whole, and `scales` has that row's. */
 typedef struct {
     long unit, depth, height;
     Chunk *lines;
     float scales[BLOCK];
-    int totals[2 * BLOCK];
 } Rows;
 
 INLINE long per_word(long type) { return type >= U4 ? 8 : 4 / size_of(type); }
 INLINE long lines_for(long unit) { return unit == BYTES ? 2 : 1; }
 
+/* Rounds n floats, and zeros after them up to a whole group. AVX2 adds two neighbours' products in 16 bits, so their
+ * sum must fit a byte too. That costs normal values a third of a bit, and little beside an outlier. */
+static void round_groups(Rounded *restrict out, const float *restrict x, long n) {
+    for (long group = 0; group < CEIL(n, 4 * GROUP); group++, x += 4 * GROUP) {
+        float room[4 * GROUP], pairs[2 * GROUP];
+        const long left = n - group * 4 * GROUP;
+        const float *in = left < 4 * GROUP ? memcpy(memset(room, 0, sizeof room), x, 4 * left) : x;
+        for (long j = 0; j < 2 * GROUP; j++) pairs[j] = in[2 * j] + in[2 * j + 1];
+        const float peak = MAX(peak_of(in, 4 * GROUP), peak_of(pairs, 2 * GROUP));
+        const float scale = MAX(1e-30f, peak) / 127, factor = 1 / scale;
+        signed char *codes = (signed char *)(out->codes + group * GROUP);
+        int total = 0;
+#pragma omp simd reduction(+ : total)
+        for (long j = 0; j < 4 * GROUP; j++) {
+            const int code = rounded(in[j] * factor);
+            codes[j] = code, total += code;
+        }
+        out->scales[group] = scale, out->starts[group] = -128 * total;
+    }
+}
+
 /* Lays out a row of x as row r of the block. */
 static void take(Rows *rows, long r, const void *x, long type, long inputs) {
     const long unit = rows->unit, step = CHUNK << unit;
-    float room[unit == BYTES ? inputs : CHUNK], factor = 0;
+    float room[unit == BYTES ? inputs : CHUNK];
     const float *whole = unit == BYTES ? widen(room, x, type, 0, inputs) : 0;
-    if (unit == BYTES) {
-        rows->scales[r] = MAX(1e-30f, peak_of(whole, inputs)) / (127 * 256), factor = 1 / rows->scales[r];
-        rows->totals[2 * r] = rows->totals[2 * r + 1] = 0;
-    }
+    if (AMX && unit == BYTES) rows->scales[r] = MAX(1e-30f, peak_of(whole, inputs)) / (127 * 256);
     for (long at = 0; at < rows->depth << unit; at += step) {
         const long n = MAX(0, MIN(step, inputs - at));
         Chunk *line = rows->lines + at / step * rows->height + r * lines_for(unit);
         if (n < step) memset(line, 0, lines_for(unit) * sizeof *line);
         if (unit == FLOATS) memcpy(line, widen(room, x, type, at, n), 4 * n);
         else if (unit == PAIRS) memcpy(line, (const short *)x + at, 2 * n);
+        else if (!AMX) round_groups((Rounded *)line, whole + at, n);
         else {
             signed char *restrict high = (signed char *)line[0], *restrict low = (signed char *)line[1];
-            int highs = 0, lows = 0;
+            const float factor = 1 / rows->scales[r];
             for (long j = 0; j < n; j++) {
                 const int code = rounded(whole[at + j] * factor);
-                highs += high[j] = (code + 128) >> 8, lows += low[j] = code;
+                high[j] = (code + 128) >> 8, low[j] = code;
             }
-            rows->totals[2 * r] += highs, rows->totals[2 * r + 1] += lows;
         }
     }
 }
@@ -96,14 +114,10 @@ static void expand(long unit, Lanes *out, const Matrix *m, long p, long first, l
 #undef CASE
 }
 
-/* The sums of row r's two lines of bytes, as floats in the first's place. */
-static void finish(Lanes *sums, const Rows *rows, long r, const float *scales) {
-    const unsigned excess = AMX ? 0 : 128;
-    for (long j = 0; j < WIDTH; j++) {
-        const int high = (Float){sums[0][j]}.bits - excess * rows->totals[2 * r];
-        const int low = (Float){sums[1][j]}.bits - excess * rows->totals[2 * r + 1];
-        sums[0][j] = (256.f * high + low) * rows->scales[r] * scales[j];
-    }
+/* The sums of AMX's two lines of bytes, as floats in the first's place. */
+static void join(Lanes *sums, float scale) {
+    for (long j = 0; j < WIDTH; j++)
+        sums[0][j] = (256.f * (int)(Float){sums[0][j]}.bits + (int)(Float){sums[1][j]}.bits) * scale;
 }
 
 /* `count` rows of the block, from `first` on, times one panel of an expert's. y starts at these rows. */
@@ -111,7 +125,7 @@ static void multiply(char *y, long type, const Rows *rows, long first, long coun
                      long panel_index) {
     const long p = expert * CEIL(m->outputs, WIDTH) + panel_index;
     const long column = panel_index * WIDTH, width = MIN(WIDTH, m->outputs - column);
-    const long unit = rows->unit, each = lines_for(unit), packed = per_word(m->type) >> unit;
+    const long unit = rows->unit, each = AMX ? lines_for(unit) : 1, packed = per_word(m->type) >> unit;
     /* Expanding is one more pass over the weights, and fetches its share. */
     const long pace = CEIL(sizeof(Lanes), tiles_for(unit, each * count) + (packed > 1));
     Lanes sums[2 * BLOCK + 16], expanded[CHUNK], room, more;
@@ -124,13 +138,15 @@ static void multiply(char *y, long type, const Rows *rows, long first, long coun
             expand(unit, expanded, m, p, k / packed, n / packed, ahead);
             panel = expanded[0], ahead = (Ahead){ahead.at + pace * (n / packed), CEIL(pace, packed)};
         }
-        add_tiles(unit, each * count, sums, rows->lines + k / CHUNK * rows->height + each * first, panel, n, ahead);
+        const Chunk *x = rows->lines + k / CHUNK * rows->height + first * lines_for(unit);
+        add_tiles(unit, each * count, sums, x, panel, n, ahead);
     }
     const float *scales = unit == BYTES ? widen(room, m->scales, m->scale_type, p * WIDTH, WIDTH) : 0;
     const float *added = m->bias ? widen(more, m->bias, type, column, width) : 0;
     for (long r = 0; r < count; r++) {
         float *sum = sums[each * r];
-        if (unit == BYTES) finish(sums + each * r, rows, first + r, scales);
+        if (AMX && unit == BYTES) join(sums + each * r, rows->scales[first + r]);
+        for (long j = 0; scales && j < WIDTH; j++) sum[j] *= scales[j];
         for (long j = 0; added && j < width; j++) sum[j] += added[j];
         if (width == WIDTH) narrow(y, type, r * m->outputs + column, sum, WIDTH);
         else narrow(y, type, r * m->outputs + column, sum, width);

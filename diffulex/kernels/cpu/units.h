@@ -4,17 +4,23 @@
  * sums[r][j] += x[r][k] . panel[k][j] for each k below n, in that order.
  */
 
-#include "types.h"
-
-#if defined __AVX512BF16__ || defined __AVX512VNNI__ || defined __AVXVNNI__
 #include <immintrin.h>
-#endif
+
+#include "types.h"
 
 enum { FLOATS, PAIRS, BYTES }; /* What a word holds. The number of inputs in it is 1 << that. */
 enum { CHUNK = 128 };          /* Words of a row that are multiplied at a time. A panel's then stay in the L1 cache. */
 
 typedef int words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef float Chunk[CHUNK];
+
+/* Vectors take a row as BYTES with a scale for each GROUP words, so that an outlier costs only its neighbours their
+ * precision. A group's sum begins at its `start`. This takes the room of two chunks. */
+enum { GROUP = 8 };
+typedef union {
+    struct { int codes[CHUNK], starts[CHUNK / GROUP]; float scales[CHUNK / GROUP]; };
+    Chunk room[2];
+} Rounded;
 
 #ifdef __AMX_TILE__
 enum { AMX = 1 };
@@ -36,16 +42,20 @@ enum { HAS_PAIRS = 0 };
 #define paired(even, odd) even
 #endif
 
-/* VNNI wants one side unsigned, so the weights get 128 added. `finish` takes that out of the sums. */
+/* These instructions want one side unsigned, so the weights get 128 added, which a group's `start` takes out again.
+ * What VNNI multiplies in one instruction takes AVX2 two multiplications, and four in floats. */
 #if defined __AVX512VNNI__
-enum { HAS_BYTES = 1 };
-#define ADD_BYTES(sum, a, b) (vector) _mm512_dpbusd_epi32((__m512i)sum, (__m512i)((words)a ^ ~0x7f7f7f7f), (__m512i)b)
+enum { HAS_BYTES = 1, TALL_IN_BYTES = 12 };
+#define ADD_BYTES(sum, a, b) (words) _mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)b)
 #elif defined __AVXVNNI__
-enum { HAS_BYTES = 1 };
+enum { HAS_BYTES = 1, TALL_IN_BYTES = 6 };
+#define ADD_BYTES(sum, a, b) (words) _mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)a, (__m256i)b)
+#elif LANES == 8
+enum { HAS_BYTES = 1, TALL_IN_BYTES = 5 };
 #define ADD_BYTES(sum, a, b) \
-    (vector) _mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)((words)a ^ ~0x7f7f7f7f), (__m256i)b)
+    sum + (words)_mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)a, (__m256i)b), _mm256_set1_epi16(1))
 #else
-enum { HAS_BYTES = 0 };
+enum { HAS_BYTES = 0, TALL_IN_BYTES = 1 };
 #define ADD_BYTES(sum, a, b) sum
 #endif
 
@@ -61,6 +71,28 @@ INLINE void fetch(Ahead *ahead) {
 /* The rows of a tile in vector registers, of which AVX2 has 16 and AVX-512 has 32. */
 enum { TALL = LANES == 16 ? 12 : 6 };
 
+INLINE void byte_tile_of(const int height, Lanes *sums, const Rounded *x, const words *panel, long n, Ahead ahead) {
+    for (long group = 0; group < n / GROUP; group++) {
+        words sum[TALL][2];
+        UNROLLED for (int r = 0; r < height; r++) sum[r][0] = sum[r][1] = (words){0} + x[r].starts[group];
+        UNROLLED for (int i = 0; i < GROUP; i++) {
+            const long k = group * GROUP + i;
+            fetch(&ahead);
+            const words a[2] = {panel[2 * k] ^ ~0x7f7f7f7f, panel[2 * k + 1] ^ ~0x7f7f7f7f};
+            UNROLLED for (int r = 0; r < height; r++) {
+                const words b = (words){0} + x[r].codes[k];
+                UNROLLED for (int h = 0; h < 2; h++) {
+                    sum[r][h] = ADD_BYTES(sum[r][h], a[h], b);
+                    /* GCC would put off the additions, and spill what it has multiplied. */
+                    if (LANES == 8) __asm__("" : "+x"(sum[r][h]));
+                }
+            }
+        }
+        UNROLLED for (int r = 0; r < height; r++) UNROLLED for (int h = 0; h < 2; h++)
+            ((vector *)sums[r])[h] += __builtin_convertvector(sum[r][h], vector) * x[r].scales[group];
+    }
+}
+
 INLINE void vector_tile_of(const int unit, const int height, Lanes *sums, const Chunk *x, const float *panel, long n,
                            Ahead ahead) {
     vector sum[TALL][2];
@@ -72,9 +104,7 @@ INLINE void vector_tile_of(const int unit, const int height, Lanes *sums, const 
         UNROLLED for (int r = 0; r < height; r++) {
             const vector b = (vector)((words){0} + (int)(Float){x[r][k]}.bits);
             UNROLLED for (int h = 0; h < 2; h++)
-                sum[r][h] = unit == FLOATS  ? sum[r][h] + a[h] * x[r][k]
-                            : unit == PAIRS ? ADD_PAIRS(sum[r][h], a[h], b)
-                                            : ADD_BYTES(sum[r][h], a[h], b);
+                sum[r][h] = unit == FLOATS ? sum[r][h] + a[h] * x[r][k] : ADD_PAIRS(sum[r][h], a[h], b);
         }
     }
     UNROLLED for (int r = 0; r < height; r++) UNROLLED for (int h = 0; h < 2; h++) ((vector *)sums[r])[h] = sum[r][h];
@@ -83,7 +113,10 @@ INLINE void vector_tile_of(const int unit, const int height, Lanes *sums, const 
 /* Only a constant unit and height keep the sums in registers. */
 INLINE void vector_tile(const int unit, long height, Lanes *sums, const Chunk *x, const float *panel, long n,
                         Ahead ahead) {
-#define CASE(h) case h: if (h <= TALL) vector_tile_of(unit, h, sums, x, panel, n, ahead); break;
+#define CASE(h) case h: \
+    if (unit != BYTES && h <= TALL) vector_tile_of(unit, h, sums, x, panel, n, ahead); \
+    if (unit == BYTES && h <= TALL_IN_BYTES) byte_tile_of(h, sums, (Rounded *)x, (words *)panel, n, ahead); \
+    break;
     switch (height) {
         CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) CASE(7) CASE(8) CASE(9) CASE(10) CASE(11) CASE(12)
     }
@@ -143,16 +176,18 @@ INLINE void amx_tile(const int unit, long height, Lanes *sums, const Chunk *x, c
 #define amx_tile(...) (void)0
 #endif
 
-INLINE long tiles_for(long unit, long rows) { return CEIL(rows, AMX && unit != FLOATS ? 32 : TALL); }
+INLINE long tiles_for(long unit, long rows) {
+    return AMX && unit != FLOATS ? CEIL(rows, 32) : unit == BYTES ? CEIL(rows, TALL_IN_BYTES) : CEIL(rows, TALL);
+}
 
 /* Each tile fetches its share of what is ahead. Vector tiles are alike in height: a short one waits on its sums. */
 static void add_tiles(long unit, long rows, Lanes *sums, const Chunk *x, const float *panel, long n, Ahead ahead) {
-    for (long left = tiles_for(unit, rows), height; left; left--, rows -= height, sums += height, x += height) {
+    for (long left = tiles_for(unit, rows), height; left; left--, rows -= height, sums += height) {
         height = AMX && unit != FLOATS ? MIN(rows, 32) : CEIL((int)rows, (int)left);
         if (unit == FLOATS) vector_tile(FLOATS, height, sums, x, panel, n, ahead);
         else if (AMX) amx_tile(unit, height, sums, x, panel, n, ahead);
         else if (HAS_PAIRS && unit == PAIRS) vector_tile(PAIRS, height, sums, x, panel, n, ahead);
         else if (HAS_BYTES) vector_tile(BYTES, height, sums, x, panel, n, ahead);
-        ahead.at += ahead.pace * n;
+        ahead.at += ahead.pace * n, x += unit == BYTES && !AMX ? 2 * height : height;
     }
 }
