@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from diffulex.kernels.choosing import Chosen
 from diffulex.kernels.matrix import Matrix, frozen
+from diffulex.kernels.reordered import Reordered
 
 Activation = Literal["silu", "gelu_tanh"]
 Mixer = Callable[[Tensor, "Experts", Tensor, Tensor, tuple[Matrix, Matrix] | None], Tensor]
@@ -42,6 +43,8 @@ class Experts(nn.Module):
     def are_like(self, gate_up: Matrix, down: Matrix) -> bool:
         """Whether these are of one expert's shapes and formats."""
         pairs = (self.gate_up, gate_up), (self.down, down)
+        if any(isinstance(matrix, Reordered) for pair in pairs for matrix in pair):
+            return False
         return all(
             (one.outputs, one.inputs, one.format) == (other.outputs, other.inputs, other.format) for one, other in pairs
         )
@@ -65,4 +68,4 @@ class Routing(NamedTuple):
 def multiplied(model: nn.Module) -> list[Matrix]:
     """The matrices that the model multiplies by. An embedding's is among them only if the head shares it."""
     holders = (module for module in model.modules() if isinstance(module, Linear | Experts))
-    return [child for holder in holders for child in holder.children() if isinstance(child, Matrix)]
+    return [each for holder in holders for each in holder.modules() if isinstance(each, Matrix) and each.planes]

@@ -17,7 +17,7 @@ from diffulex.models.inspected import Location
 
 INDEX = "model.safetensors.index.json"
 _CHECKPOINT_FILES = ("model.safetensors", INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
-_VARIANTS = ("*model.*.index.*.json", "model.*.safetensors", "pytorch_model.*.bin")
+_VARIANTS = ("*model.*.index.*.json", "model.*.safetensors", "pytorch_model.*.bin", "gptq_model-*.safetensors")
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _CHUNK_BYTES = 16 << 20
 

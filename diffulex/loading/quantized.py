@@ -1,4 +1,4 @@
-"""The tensors of compressed-tensors and ModelOpt checkpoints, as the matrices that they stand for.
+"""The tensors of quantised checkpoints, as the matrices that they stand for.
 
 Each module is judged by the tensors that it has, since checkpoints differ in which modules they quantise.
 """
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from diffulex.contract.errors import UsageError, warn
 from diffulex.kernels.formats import Format, Kind, Planes
+from diffulex.loading.gptq import repacked
 from diffulex.loading.tensor_files import Coded, Stored
 from diffulex.models.inspected import Scheme
 
@@ -27,12 +28,13 @@ _KINDS: dict[torch.dtype | None, Kind] = {torch.int8: "int8", torch.float8_e4m3f
 
 def decoded(owner: str, stored: Mapping[str, Stored], scheme: Scheme) -> dict[str, Stored]:
     """The tensors under a float checkpoint's names and shapes. A matrix can also be read as it is stored."""
+    stored = repacked(owner, stored, scheme.packing) if scheme.packing else stored
     tensors = {name: tensor for name, tensor in stored.items() if name.rpartition(".")[2] not in _OF_ACTIVATIONS}
     modules: dict[str, dict[str, Stored]] = {}
     for name, tensor in stored.items():
         path, _, part = name.rpartition(".")
-        if part == "weight_g_idx":
-            raise UsageError(f"{owner} has {name}. Groups in activation order (actorder) are not supported.")
+        if part == "weight_g_idx" and scheme.foreign:
+            raise UsageError(f"{owner} has {name}. Groups in activation order (actorder) need 4 or 8 bits.")
         if part.startswith("weight") and f"{path}.weight_scale" in stored:
             modules.setdefault(path, {})[part] = tensors.pop(name)
         elif name in tensors and tensor.dtype in (torch.bfloat16, torch.float16):
@@ -54,7 +56,7 @@ def _expanded(owner: str, modules: dict[str, dict[str, Stored]], settings: Mappi
 
     @functools.lru_cache(1)
     def matrix(path: str) -> Tensor:
-        parts = {name: part.raw(0, (*part.shape, 1)[0]) for name, part in modules[path].items()}
+        parts = {name: part.all() for name, part in modules[path].items()}
         try:
             config: Any = QuantizationConfig.model_validate(settings)
             groups = {target: group for group in config.config_groups.values() for target in group.targets}
@@ -87,7 +89,7 @@ class _Module:
         self._shape, scales = (outputs, inputs), self._part("weight_scale")
         # ModelOpt gives scales by block the shape [rows, 1, columns, 1].
         self._grid = (*scales.shape[:: 2 if len(scales.shape) == 4 else 1], 1, 1)[:2]
-        blocks = ((1, inputs), self._shape, *scheme.blocks)
+        self._groups, blocks = self._grouping([(1, inputs), self._shape, *scheme.blocks])
         fitting = [(tall, wide) for tall, wide in blocks if (-(-outputs // tall), -(-inputs // wide)) == self._grid]
         if not fitting:
             raise self._error(f"scales of the shape {list(scales.shape)} don't cover {outputs} x {inputs} weights")
@@ -105,9 +107,23 @@ class _Module:
 
     def stored(self) -> Stored:
         def rows(start: int, stop: int) -> Tensor:
-            return self._format.decode(self._planes(start, stop))
+            planes = self._planes(start, stop)
+            if self._groups is not None:  # Each input becomes a group.
+                planes |= {name: planes[name][:, self._groups] for name in planes.keys() & {"scales", "zeros"}}
+            return self._format.decode(planes)
 
-        return Stored(self._shape, rows, coded=Coded(self._format, self._planes))
+        return Stored(self._shape, rows, coded=Coded(self._format, self._planes, self._groups))
+
+    def _grouping(self, blocks: list[tuple[int, int]]) -> tuple[Tensor | None, list[tuple[int, int]]]:
+        """The group of each input unless they lie in runs, and the blocks to try: a module may have its own size."""
+        groups = self._parts["weight_g_idx"].all().long() if "weight_g_idx" in self._parts else None
+        if groups is None or (groups == -1).all():  # So compressed-tensors leaves it until it calibrates.
+            return None, blocks
+        inputs, count = self._shape[1], self._grid[1]
+        if groups.shape != (inputs,) or groups.min() < 0 or groups.max() >= count:
+            raise self._error(f"g_idx must put each of {inputs} inputs into one of {count} groups")
+        own = 1, int(groups.bincount().max())
+        return (None, [own]) if torch.equal(groups, torch.arange(inputs) // own[1]) else (groups, [*blocks, own])
 
     def _kind_and_size(self) -> tuple[Kind, int, int]:
         (outputs, length), dtype = self._values.shape, self._values.dtype
@@ -128,7 +144,7 @@ class _Module:
         if format.kind == "int8":
             values = (values ^ 128 if self._is_packed else values).view(torch.int8)  # Packed fields are offset.
         rows = torch.arange(start, stop) // tall - start // tall
-        columns = torch.arange(0, inputs, format.group or inputs) // wide
+        columns = torch.arange(0, inputs, format.group or inputs) // wide if self._groups is None else slice(None)
         first, last = start // tall, -(-stop // tall)
 
         def spread(blocks: Tensor) -> Tensor:

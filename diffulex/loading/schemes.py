@@ -21,6 +21,11 @@ _FORMATS = {
     "mxfp8-quantized": ("float8",),
 }
 """The types of weight that stay compressed, in each format of compressed-tensors."""
+_GPTQ = {
+    "gptq": (("checkpoint_format", "format"), ("gptq", "gptq_v2"), (4, 8)),
+    "awq": (("checkpoint_format", "format", "version"), ("gemm",), (4,)),
+}
+"""By method: the keys that may name a layout, the layouts that can be read, and their bits."""
 
 
 def read_scheme(folder: Path) -> Scheme | None:
@@ -28,11 +33,29 @@ def read_scheme(folder: Path) -> Scheme | None:
     config = read_config(folder / "config.json", optional=True)
     if "quantization_config" not in config:
         older = read_config(folder / "hf_quant_config.json", optional=True)
-        return _modelopt(older) if older.values else None
+        gptq = read_config(folder / "quantize_config.json", optional=True)
+        return _modelopt(older) if older.values else _gptq(gptq) if gptq.values else None
     section = config.section("quantization_config")
-    if _choice(section, "quant_method", ("compressed-tensors", "modelopt", "modelopt_fp4")) != "compressed-tensors":
-        return _modelopt(section)
-    return _compressed_tensors(section.section("quantization_config") if "quantization_config" in section else section)
+    match _choice(section, "quant_method", ("compressed-tensors", "modelopt", "modelopt_fp4", "gptq", "awq")):
+        case "compressed-tensors":
+            is_nested = "quantization_config" in section
+            return _compressed_tensors(section.section("quantization_config") if is_nested else section)
+        case "gptq" | "awq":
+            return _gptq(section)
+    return _modelopt(section)
+
+
+def _gptq(config: ConfigFile) -> Scheme:
+    """AWQ's config has the same keys. Each library and version names the layout under another."""
+    method = _choice(config.with_defaults(quant_method="gptq"), "quant_method", ("gptq", "awq"))
+    keys, layouts, widths = _GPTQ[method]
+    named = [_choice(config, key, layouts) for key in keys if key in config]
+    config.expect(is_marlin_format=False)
+    if (bits := config.whole("bits", 4)) not in widths:
+        raise config.error(f"{method.upper()} in {bits} bits is not supported, only in {' or '.join(map(str, widths))}")
+    size = config.whole("group_size", 128, low=-1)
+    packing = "gptq_v2" if "gptq_v2" in named else method
+    return Scheme(f"{method.upper()} int{bits}", bits, ((1, size),) if size > 0 else (), packing=packing)
 
 
 def _modelopt(config: ConfigFile) -> Scheme:
@@ -81,6 +104,7 @@ def _rounds_rows(inputs: ConfigFile, name: str) -> bool:
 
 
 def _choice(config: ConfigFile, key: str, valid: Collection[str]) -> str:
-    if (value := config.text(key)) not in valid:
+    value = config.text(key)
+    if (found := next((each for each in valid if each.lower() == value.lower()), None)) is None:
         raise config.error(f"quantized weights whose {key} is {value} are not supported, only {', '.join(valid)}")
-    return value
+    return found

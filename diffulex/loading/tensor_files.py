@@ -39,6 +39,8 @@ class Coded(NamedTuple):
     format: Format
     rows: Callable[[int, int], Planes]
     """Reads from one row up to another."""
+    groups: Tensor | None = None
+    """The group of each input, if they are in activation order."""
 
 
 class Stored(NamedTuple):
@@ -56,6 +58,10 @@ class Stored(NamedTuple):
 
     def raw(self, start: int, stop: int) -> Tensor:
         return (self.codes or self.rows)(start, stop)
+
+    def all(self) -> Tensor:
+        """As it is stored."""
+        return self.raw(0, (*self.shape, 1)[0])
 
     def whole(self) -> Tensor:
         """A float32 copy."""
@@ -146,7 +152,7 @@ def _stored(
     def refuse(start: int, stop: int) -> Tensor:
         raise UsageError(
             f"{path} stores {name} as {label}. Quantized weights need their scales, and a quantization_config of "
-            "compressed-tensors or ModelOpt in config.json."
+            "compressed-tensors, ModelOpt, GPTQ or AWQ in config.json."
         )
 
     if isinstance(dtype, str):

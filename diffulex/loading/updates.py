@@ -21,10 +21,12 @@ from diffulex.loading.hub import locate
 from diffulex.loading.inspection import check_base, require
 from diffulex.loading.source import check_shape, some_of
 from diffulex.loading.tensor_files import Stored, unwrapped
+from diffulex.loading.weights import is_in_order
 from diffulex.models.config_file import ConfigFile
 from diffulex.models.decoder import Decoder
 from diffulex.models.families import family_named
 from diffulex.models.inspected import AdapterInfo, Location, ModelInfo
+from diffulex.models.reader import MatrixPlace
 
 Source = str | os.PathLike[str] | nn.Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 Base = Location | dict[str, Tensor]
@@ -96,6 +98,9 @@ def fitted(owner: str, base: Base, model: Decoder) -> Tensors:
         check_shape(owner, name, tensor.shape, places[name][0].shape)
         if isinstance(base, Location):
             tensor.rows(0, 1)  # Only reading shows that it doesn't hold floats.
+        # Rounding its weights again, in other groups, would double their error.
+        if tensor.coded and not all(is_in_order(p, tensor.coded) for p in places[name] if isinstance(p, MatrixPlace)):
+            raise UsageError(f"{owner} has {name} in another activation order than the model. Start an engine on it.")
     return Tensors(owner, stored)
 
 

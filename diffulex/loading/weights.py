@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from diffulex.contract.errors import UsageError
 from diffulex.kernels.formats import Format, Kind
 from diffulex.kernels.matrix import Matrix, Tiled, chunks, frozen
+from diffulex.kernels.reordered import Reordered
 from diffulex.loading.lora import LoRA, LowRank
 from diffulex.loading.source import Index, TensorSource, some_of
 from diffulex.loading.tensor_files import Coded
@@ -104,22 +105,26 @@ class Weights:
                 if isinstance(place, VectorPlace):
                     length = place.kept.stop - place.kept.start
                     self.copy(name, place.shape, (place.kept,), place.parameter[place.start : place.start + length])
-                elif self._stored_format([place.part]) == replace(place.matrix.format, eight_bit_inputs=False):
+                elif self._is_as_held(place):
                     self._transfer(*place)
                 else:
                     self._fill(*place, None)
 
     def check_all_used(self, ignored: Sequence[str]) -> None:
-        left = [
-            name
-            for name in self._source.names
-            if name not in self._used and not any(fnmatchcase(name, pattern) for pattern in ignored)
-        ]
-        if left:
+        unused = (name for name in self._source.names if name not in self._used and not self._is_filler(name))
+        if left := [name for name in unused if not any(fnmatchcase(name, pattern) for pattern in ignored)]:
             raise UsageError(
                 f"The checkpoint has tensors that the model has no place for: {some_of(left)}. "
                 "Its config.json or model_name may belong to another model."
             )
+
+    def _is_filler(self, name: str) -> bool:
+        """Some writers of GPTQ give every quantised layer a bias, of zeros where it has none."""
+        weight = f"{name.removesuffix('.bias')}.weight"
+        if weight not in self._coded or weight not in self.places:
+            return False
+        length = self.places[weight][0].shape[0]
+        return not self.copy(name, (length,), (slice(0, length),), self.empty(length)).any()
 
     def _change(self, part: Submatrix) -> LowRank | None:
         if self._adapter is None or part.stack:
@@ -137,6 +142,18 @@ class Weights:
         format = formats.pop() if len(formats) == 1 else None
         return None if format and format.is_float and self.dtype != torch.float32 else format
 
+    def _is_as_held(self, place: MatrixPlace) -> bool:
+        is_alike = self._stored_format([place.part]) == replace(place.matrix.format, eight_bit_inputs=False)
+        return is_alike and is_in_order(place, self._coded_of(place.part))
+
+    def _coded_of(self, part: Submatrix) -> Coded:
+        """For a part that has a stored format. Asking for none of its rows checks its shape."""
+        name = f"{part.path}.weight"
+        self.copy(name, part.shape, (slice(0, 0), part.index[1]), self.empty(0, part.size[1]))
+        coded = self._coded[name]
+        assert coded is not None
+        return coded
+
     def _is_quantized(self, part: Submatrix) -> bool:
         name = f"{part.path}.weight"
         return name in self._coded and ((coded := self._coded[name]) is None or not coded.format.is_float)
@@ -152,7 +169,15 @@ class Weights:
         stored = None if dtype or any(chain(*changes)) else self._stored_format(every)
         format = Format.of(dtype) if dtype else stored or self._format
         outputs, inputs = sum(part.size[0] for part in layers[0]), layers[0][0].size[1]
-        matrix = Matrix(outputs, inputs, format, experts=len(layers) if stacked else None, device=self.device)
+        experts = len(layers) if stacked else None
+        if stored and any(self._coded_of(part).groups is not None for part in every):
+            groups = [
+                torch.stack([_groups(p, self._coded_of(p)) for p in parts]) for parts in zip(*layers, strict=True)
+            ]
+            joined = [(part.size[0], each[:, part.index[1]]) for part, each in zip(layers[0], groups, strict=True)]
+            matrix: Matrix = Reordered(joined, format, experts, self.device)
+        else:
+            matrix = Matrix(outputs, inputs, format, experts=experts, device=self.device)
         for index, parts in enumerate(layers):
             start = 0
             for part, change in zip(parts, changes[index], strict=True):
@@ -169,13 +194,13 @@ class Weights:
 
     def _transfer(self, matrix: Matrix, start: int, expert: int | None, part: Submatrix) -> None:
         """Copy a quantised checkpoint's rows without decoding them."""
-        (kept, columns), name = part.index, f"{part.path}.weight"
-        coded = self._coded[name]
-        assert coded is not None
-        self.copy(name, part.shape, (slice(0, 0), columns), self.empty(0, matrix.inputs))  # Checks its shape.
+        (kept, columns), coded = part.index, self._coded_of(part)
         for rows in chunks(kept, part.shape[1]):
-            planes = coded.format.narrow(coded.rows(rows.start, rows.stop), columns, matrix.format.group)
-            matrix.store(start + rows.start - kept.start, planes, expert)
+            first, planes = start + rows.start - kept.start, coded.rows(rows.start, rows.stop)
+            if isinstance(matrix, Reordered):
+                matrix.adopt(first, planes, _groups(part, coded), expert, columns)
+            else:
+                matrix.store(first, coded.format.narrow(planes, columns, matrix.format.group), expert)
 
     def _fill(self, matrix: Matrix, start: int, expert: int | None, part: Submatrix, change: LowRank | None) -> None:
         kept, columns = part.index
@@ -236,3 +261,17 @@ class Weights:
         if change is None or change.bias is None:
             return bias
         return bias + change.scale * change.bias[part.index[0]].to(bias)
+
+
+def is_in_order(place: MatrixPlace, coded: Coded) -> bool:
+    """Whether the groups of a checkpoint's matrix lie as the place holds them, if both have groups."""
+    matrix, start, expert, part = place
+    if isinstance(matrix, Reordered) and coded.format.group:
+        return matrix.suits(start, _groups(part, coded)[part.index[1]], expert)
+    return coded.groups is None or matrix.format.group is None
+
+
+def _groups(part: Submatrix, coded: Coded) -> Tensor:
+    """The group of each of the whole matrix's inputs."""
+    inputs = part.shape[1]
+    return torch.arange(inputs) // (coded.format.group or inputs) if coded.groups is None else coded.groups

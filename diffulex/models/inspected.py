@@ -54,6 +54,8 @@ class Scheme:
     """The config, if no kernel reads the format, so that compressed-tensors must expand the weights to floats."""
     rounded: tuple[str, ...] = ()
     """The kinds of weight, int8 or fp8, whose activations it asks to have rounded to that same kind."""
+    packing: str | None = None
+    """For the libraries that name their tensors `qweight`: gptq, gptq_v2 or awq."""
 
 
 @dataclass(frozen=True, kw_only=True)

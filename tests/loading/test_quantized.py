@@ -207,7 +207,7 @@ def test_what_cannot_be_read_is_named(tmp_path):
     good = json.loads((packed / "config.json").read_text())["quantization_config"]
     group = good["config_groups"]["group_0"]
     for change, name in [
-        ({"quant_method": "gptq"}, "gptq"),
+        ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
         ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
         ({"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config"),
         ({"transform_config": {"config_groups": {}}}, "transform_config"),
@@ -218,7 +218,7 @@ def test_what_cannot_be_read_is_named(tmp_path):
             inspect(packed)
     edit_json(packed / "config.json", quantization_config=good)
     for changes, problem in [
-        ({"weight_g_idx": torch.zeros(96).int()}, "activation order"),
+        ({"weight_g_idx": torch.zeros(95).int()}, "each of 96 inputs"),
         ({"weight_g_idx": ..., "weight_scale": torch.ones(64, 5)}, "don't cover 64 x 96"),
     ]:
         edit_tensors(packed / "model.safetensors", {f"{DOWN}.{part}": each for part, each in changes.items()})

@@ -35,11 +35,11 @@ def compress(tensors, config, folder, preset, ignore=(), **weights):
             _calibrate(module, module.quantization_scheme.weights)
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
-    quantized = _save(others | model.state_dict(), config, folder / "quantized")
+    quantized = save(others | model.state_dict(), config, folder / "quantized")
     compressor.update_config(str(quantized))
     compressor.decompress_model(model)
     recovered = {name: tensor for name, tensor in model.state_dict().items() if name.endswith(".weight")}
-    return quantized, _save(others | recovered, config, folder / "recovered")
+    return quantized, save(others | recovered, config, folder / "recovered")
 
 
 def _calibrate(module, args):
@@ -57,7 +57,7 @@ def _calibrate(module, args):
         module.weight_zero_point.data.copy_(zero.view(module.weight_zero_point.shape))
 
 
-def _save(tensors, config, folder):
+def save(tensors, config, folder):
     folder.mkdir(parents=True)
     save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))

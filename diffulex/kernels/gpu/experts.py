@@ -12,10 +12,11 @@ from torch import Tensor
 
 from diffulex.kernels.gpu import tiles
 from diffulex.kernels.gpu.card import Card
-from diffulex.kernels.gpu.pointwise import gated
+from diffulex.kernels.gpu.pointwise import act_mul, gated
 from diffulex.kernels.gpu.products import PLANES, accumulate, arguments_of, rows_for
 from diffulex.kernels.linear import Experts
 from diffulex.kernels.matrix import Matrix
+from diffulex.kernels.reordered import Reordered
 
 
 @triton.jit
@@ -169,6 +170,12 @@ def grouped_mlp(
     _sort[(stack,)](chosen.contiguous(), order, bounds, picks, per_row, extra, tiles.ELEMENTS, enable_fp_fusion=True)
 
     def product(inputs: Tensor, weight: Matrix, beside: Matrix | None, outputs: int) -> Tensor:
+        if isinstance(weight, Reordered):  # Each pick gets a row of its own, in its expert's order.
+            rows = inputs.repeat_interleave(picks // len(inputs), 0)
+            gathered = [(rows.gather(1, piece.order[chosen.flatten()]), piece.matrix) for piece in weight.pieces]
+            if len(gathered) == 1:
+                return product(*gathered[0], None, outputs)
+            return act_mul(torch.cat([product(*each, None, outputs) for each in gathered], 1), experts.activation)
         own = change(tiles.for_experts(card, weight, picks, x.dtype))
         result, row_tiles = x.new_empty(picks, outputs), min(picks, picks // own.rows + stack)
         _grouped_product[(row_tiles * triton.cdiv(weight.outputs, own.outputs),)](
