@@ -106,6 +106,8 @@ class Diffulex:
         use_tqdm: bool | None = None,
         *,
         tools: Sequence[Any] | None = None,
+        tool_choice: Any = "auto",
+        parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         documents: Sequence[Mapping[str, Any]] | None = None,
         chat_template: str | None = None,
@@ -125,6 +127,8 @@ class Diffulex:
         conversations: Sequence[Any] = messages if several else [messages]
         options = ChatOptions(
             tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
             documents=documents,
             chat_template=chat_template,
             chat_template_kwargs=chat_template_kwargs,
@@ -136,9 +140,9 @@ class Diffulex:
         parsers = Parsers(reasoning_parser=reasoning_parser, tool_call_parser=tool_call_parser)
         prompts = ChatTemplate(self.tokenizer, options.chat_template).encode_all(conversations, options)
         forms = [ReplyFormat(self.tokenizer, prompt, options, parsers) for prompt in prompts]
-        outputs = self.generate(prompts, sampling_params, use_tqdm)
-        each = sampling_params if isinstance(sampling_params, Sequence) else [sampling_params] * len(prompts)
-        answers = (form for form, params in zip(forms, each, strict=True) for _ in range(params.n if params else 1))
+        each = [form.shaped(params) for form, params in zip(forms, _one_each(sampling_params, len(forms)), strict=True)]
+        outputs = self.generate(prompts, each, use_tqdm)
+        answers = (form for form, params in zip(forms, each, strict=True) for _ in range(params.n))
         for output, form in zip(outputs, answers, strict=True):
             output.message = form.message(output.text, output.finish_reason)
         return outputs
@@ -341,12 +345,7 @@ class Diffulex:
             backend.close()
 
     def _jobs(self, prompts: list[Prompt], params: Params) -> list[Job]:
-        each = (
-            params if isinstance(params, Sequence) else [SamplingParams() if params is None else params] * len(prompts)
-        )
-        if len(each) != len(prompts):
-            raise UsageError(f"There are {len(prompts)} prompts but {len(each)} SamplingParams. Give one, or one each.")
-        jobs = []
+        each, jobs = _one_each(params, len(prompts)), []
         for index, (prompt, its_params) in enumerate(zip(prompts, each, strict=True)):
             try:
                 jobs += self._intake.answers(prompt, its_params)
@@ -368,6 +367,15 @@ class Diffulex:
         self._backend.abort(req_id)
         self._delivery.report([self._delivery.open[req_id].output])
         return True
+
+
+def _one_each(params: Params, count: int) -> Sequence[SamplingParams]:
+    each = params if isinstance(params, Sequence) else [SamplingParams() if params is None else params] * count
+    if len(each) != count:
+        raise UsageError(f"There are {count} prompts but {len(each)} SamplingParams. Give one, or one each.")
+    if strays := [its for its in each if not isinstance(its, SamplingParams)]:
+        raise UsageError(f"Expected SamplingParams, not {type(strays[0]).__name__}.")
+    return each
 
 
 def _announce(config: Config, backend: Backend) -> None:

@@ -17,6 +17,7 @@ class DAEDAL(Strategy[Stage]):
     """Nothing exists after the answer, and `max_tokens` is only its cap. An insertion moves all that follows it."""
 
     whole_blocks = False
+    moves_tokens = True
 
     initial_length: int = option(64, "Masks that the answer starts with.", low=1)
     block_size: int = option(32, "Positions in a block.", low=1)

@@ -27,6 +27,7 @@ class DiffusionGemma(Strategy[Denoising]):
 
     needs_mask = False
     needs_self_conditioning = True
+    rewrites_all = True
 
     canvas_length: int = option(256, "Positions in a canvas.", low=1, high=MAX_BLOCK_SIZE)
     max_denoising_steps: int = option(48, "Most steps for a canvas.", low=1, high=1024)

@@ -16,6 +16,8 @@ _CONVERGED = 0.9
 class DMax(Editing):
     """Tokens already written go back in as soft inputs, and may change until the block ends."""
 
+    rewrites_all = True
+
     accept_threshold: float = option(0.5, "Write the tokens whose confidence passes this.", low=0, high=1)
     token_merge_top_k: int = option(1, "Tokens in each blend.", low=1, high=64)
 

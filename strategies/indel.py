@@ -24,6 +24,8 @@ class Cell(NamedTuple):
 class Indel(Editing):
     """Tokens move within their block, and those pushed past its end are lost. The masks it opens with are original."""
 
+    moves_tokens = True
+
     steps_per_block: int = option(32, "Steps over which a block's original masks are spread.", low=1)
     accept_threshold: float = option(0.5, "Write the tokens whose confidence passes this.", low=0, high=1)
     edit_threshold: float = option(0.0, "Replace a token when another's confidence passes this.", low=0, high=1)

@@ -100,6 +100,7 @@ class LoPA(Strategy[Rounds]):
         if self.attention == "full" and state.cached < state.finished:
             state.stores.append(replace(forward, predict=(), branches=()))
             reads_back = seq.model.alignment == "shift" and state.finished in prediction.token
+            reads_back &= seq.params.structured_outputs is None  # a token of this round may not fit those of the next
             names = {"token", "confidence", "drawn", self.score} if reads_back else ()
             state.first = {name: part[state.finished] for name in names if (part := vars(prediction)[name])}
         state.cached, state.end, state.lost, before = state.finished, forward.end, 0, seq.masked(0, forward.end)

@@ -51,7 +51,8 @@ class SelfSpeculation(Strategy[Round]):
         if masked := self.undrafted(seq, state):
             wants = Wants(distribution="untempered")
             return Forward(start, end, end, masked, tokens=tokens, wants=wants, alignment=seq.model.alignment)
-        return Forward(start, end, range(known, end + 1), range(known, end + 1), tokens=tokens, adapter=False)
+        checked = range(known, end + 1)
+        return Forward(start, end, checked, checked, tokens=tokens, wants=Wants(verifies=True), adapter=False)
 
     def apply(self, seq: Sequence, state: Round, prediction: Prediction) -> None:
         known = len(seq.tokens)

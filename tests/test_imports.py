@@ -138,6 +138,7 @@ assert "torch" not in sys.modules
 import diffulex.cli.speed, diffulex.doctor
 from diffulex import Diffulex, SamplingParams
 Diffulex({checkpoint("sdar")!r}).generate(["hi"], SamplingParams(0, 4))
-print(sorted({{"hydra", "lm_eval", "datasets", "peft", "fastapi", "ray", "matplotlib"}} & set(sys.modules)))
+features = {{"hydra", "lm_eval", "datasets", "peft", "fastapi", "ray", "matplotlib", "outlines_core", "jsonschema"}}
+print(sorted(features & set(sys.modules)))
 """
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "[]\n"

@@ -53,6 +53,13 @@ class EvalOptions(Checked):
     max_nfe: int | None = option(None, "Stop an answer after this many steps of the strategy.", low=1)
     max_repetition_run: int | None = option(None, "Stop an answer on this many equal tokens in a row.", low=1)
     ignore_eos: bool = option(False, "Treat the EOS as an ordinary token.")
+    stop_token_ids: Sequence[int] | None = option(None, "An answer ends before these ids.")
+    min_tokens: int | None = option(None, "Draw no end token at an answer's first so many positions.", low=0)
+    logit_bias: Mapping[int, float] | None = option(None, "Add to these ids' logits, up to 100 either way.")
+    allowed_token_ids: Sequence[int] | None = option(None, "Draw only these ids.")
+    structured_outputs: Mapping[str, Any] | None = option(
+        None, "A `regex`, a `json` schema or a `choice` for every answer, in place of the task's."
+    )
     think_end_token: str | None = option(None, "Score only what follows this text, or this token id.")
     seed: int = option(1234, "Seed of the few-shot examples, and of each document's draws.")
     mc_num: int = option(128, "Most maskings of a block for a diffusion model's log-likelihood.", low=1)

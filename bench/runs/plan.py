@@ -11,6 +11,7 @@ from lm_eval.api.group import Group
 
 from diffulex.config import Config, resolve_config
 from diffulex.contract.errors import UsageError
+from diffulex.contract.params import LOGIT_CONTROLS
 from diffulex.loading import load_tokenizer
 from diffulex.parallel.devices import check_devices
 
@@ -21,7 +22,7 @@ from ..config.settings import OUTPUT_OPTIONS, BenchConfig, EvalOptions, located
 from ..store import FORMAT, Record
 from ..tasks import Document, digest, load_documents
 from ..tasks.headline import Headline, headline
-from ..tasks.queries import DEFAULTS, OWN_SETTINGS, Query, Translator, generation_settings
+from ..tasks.queries import DEFAULTS, Query, Translator, generation_settings
 from ..tasks.scoring import plain
 from ..tasks.voting import check_repeats
 from . import provenance
@@ -30,7 +31,7 @@ from .scorers import scorers_of
 BETWEEN_MESSAGES = "\0"
 _PATHS = ("model_path", "tokenizer_path", "lora_path", "dataset_data_files", "include_path")
 _UNSEEN_IN_PROMPTS = (
-    *(*DEFAULTS, *OUTPUT_OPTIONS),
+    *(*DEFAULTS, *OUTPUT_OPTIONS, *LOGIT_CONTROLS),
     *("repeats", "until", "max_nfe", "max_repetition_run", "mc_num", "think_end_token", "trace", "compare_exact"),
 )
 
@@ -56,7 +57,8 @@ class ScoringPlan:
         found = {}
         for section, values in (("engine", self._of_engine()), ("eval", evaluation)):
             for name, (value, source) in values.items():
-                key = f"task.{name}" if section == "eval" and name in ("stop", *OWN_SETTINGS) else f"{section}.{name}"
+                is_the_tasks = section == "eval" and name not in vars(self.config.eval)
+                key = f"task.{name}" if is_the_tasks else f"{section}.{name}"
                 origin = self.config.origins.get(key, "default" if source == "eval" else source)
                 found[key] = (plain(absolute(name, value)), origin if source in ("given", "eval") else source)
         return found

@@ -12,7 +12,7 @@ from diffulex.contract.errors import UsageError, nearest
 
 from .private import BUILT_IN, Entry, Kind, load_yaml
 
-_SHIPPED = [Path(__file__).parent / name for name in ("puzzles", "gsm8k")]
+_SHIPPED = [Path(__file__).parent / name for name in ("puzzles", "records", "gsm8k")]
 _NAME = re.compile(rb"""^["']?(?:task|group)["']?: *["']?([\w.-]+)""", re.MULTILINE)
 
 

@@ -16,6 +16,7 @@ from diffulex import SamplingParams, UsageError
 from diffulex.config import Config
 from diffulex.contract.errors import warn
 from diffulex.contract.outputs import Output
+from diffulex.contract.params import LOGIT_CONTROLS
 from diffulex.text.chat import ChatTemplate, Messages
 from diffulex.text.prompts import encode_gapped, encode_prompt, encode_text, with_bos
 
@@ -76,7 +77,8 @@ def generation_settings(task: Mapping[str, Any], options: EvalOptions) -> dict[s
     }
     until, source = (task.get("until") or [], "task") if options.until is None else (options.until, "eval.until")
     settings["stop"] = [text for text in ([until] if isinstance(until, str) else until) if text], source
-    return settings | {name: (task[name], "task") for name in OWN_SETTINGS if name in task}
+    settings |= {name: (task[name], "task") for name in OWN_SETTINGS if name in task}
+    return settings | {name: (value, "eval") for name in LOGIT_CONTROLS if (value := vars(options)[name]) is not None}
 
 
 def _for_question(name: str, value: Any, doc: Mapping[str, Any]) -> Any:
@@ -197,7 +199,10 @@ class Translator:
     def _generation(self, instance: Instance, seed: int) -> Query:
         (prompt, asked), options = instance.args, self._options
         given = generation_settings(asked, options)
-        settings = {name: _for_question(name, value, instance.doc) for name, (value, _) in given.items()}
+        settings = {
+            name: value if source == "eval" else _for_question(name, value, instance.doc)
+            for name, (value, source) in given.items()
+        }
         if settings["max_tokens"] != given["max_tokens"][0] and isinstance(settings["max_tokens"], str):
             settings["max_tokens"] = max(1, len(self._bare(settings["max_tokens"])))  # as long as a field's text
         if self._think_end is not None:  # a thought may hold a stop string, such as a blank line

@@ -14,7 +14,7 @@ from diffulex.console.terminal import INERT, printable
 from diffulex.contract.errors import UsageError, warn
 from diffulex.contract.options import options_of
 from diffulex.contract.outputs import Output
-from diffulex.contract.params import PYTHON_ONLY, SamplingParams
+from diffulex.contract.params import LOGIT_CONTROLS, PYTHON_ONLY, SamplingParams
 from diffulex.text.chat import ChatTemplate
 from diffulex.text.prompts import encode_gapped, encode_prompt, encode_text, with_bos
 from diffulex.trace import to_record, write_html
@@ -52,7 +52,7 @@ def main(argv: list[str]) -> int:
         dataclasses.replace(option, default=_DEFAULTS.get(name, option.default))
         for name, option in options_of(SamplingParams).items()
         # --speculative-steps is among the engine's flags, and so wins over a recipe's value.
-        if option.kind is not None
+        if (option.kind is not None or name in LOGIT_CONTROLS)
         and name not in (*PYTHON_ONLY, "n", "logprobs", "adapter", "suffix", "speculative_steps")
     ]
     flags.add_flags(parser, "sampling", sampling, "sampling.")

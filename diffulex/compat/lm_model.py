@@ -17,11 +17,12 @@ from diffulex.compat.configs import eval_options
 from diffulex.compat.options import Translation, flattened, report_ignored
 from diffulex.contract.errors import UsageError
 from diffulex.contract.outputs import Output
+from diffulex.contract.params import LOGIT_CONTROLS
 
 _ENCODED = "b64json:"
 _GENERATION = (
     *("max_tokens", "temperature", "top_p", "top_k", "max_nfe", "max_repetition_run", "ignore_eos"),
-    *("add_bos_token", "extra_bos_token"),
+    *("add_bos_token", "extra_bos_token", *LOGIT_CONTROLS),
     *("chat_template_kwargs", "prefer_task_settings", "seed", "mc_num", "think_end_token"),
 )
 _FROM_LM_EVAL = ("batch_size", "max_batch_size")

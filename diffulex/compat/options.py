@@ -167,7 +167,8 @@ class Translation:
         if strategy in ("edit", "dmax"):
             self._require(strategy, "buffer_size", 1)
         if strategy == "edit":
-            self._require(strategy, "penalty_lambda", 0)
+            if "penalty_lambda" in self._left:
+                self._set("penalty_lambda", quirks.penalty_lambda, "penalty_lambda")
         elif strategy == "dmax":
             for name, value in _DMAX_AS_PUBLISHED.items():
                 self._require(strategy, name, value)

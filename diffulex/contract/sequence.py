@@ -87,8 +87,8 @@ class Sequence:
         """What is known of the model."""
         self.mask_id = mask_id
         """None if the strategy uses no mask."""
-        self.stop_ids = frozenset() if params.ignore_eos or self.holes else model.stop_ids
-        """The ids that end the text. There are none under `ignore_eos`, or in holes."""
+        self.stop_ids = params.stop_ids(model, bool(self.holes))
+        """The ids that end the text. Under `ignore_eos` and in holes, only `stop_token_ids` do."""
         # A string, since Random takes the absolute value of an integer seed.
         self.rng = random.Random(None if params.seed is None else str(params.seed))
         """The request's own generator. Draw from it in `start` and `apply` only."""

@@ -43,6 +43,8 @@ class Wants:
     """Fill `Prediction.embedding`."""
     kl: bool = False
     """Fill `Prediction.kl`. It needs the plane "outputs"."""
+    verifies: bool = False
+    """It checks a draft. Under a constraint each candidate follows the tokens fed before it, not other candidates."""
 
 
 @dataclass(frozen=True)
@@ -204,6 +206,13 @@ class Strategy(Checked, ABC, Generic[State]):
     """Run on self-conditioned models, and only on those."""
     fills_holes: ClassVar[bool] = False
     """It sees what follows a gap, and so takes a `suffix` or a prompt with holes."""
+    moves_tokens: ClassVar[bool] = False
+    """It writes tokens at other positions than they were predicted for, and so refuses `structured_outputs`."""
+    rewrites_all: ClassVar[bool] = False
+    """Each step writes every filled position that it predicts, so a constraint may lay those out anew.
+
+    Otherwise a filled position is offered only tokens that can take its token's place.
+    """
     planes: ClassVar[tuple[Plane, ...]] = ()
     """What the engine is to remember on the device for each position. Their pages count towards a request's need."""
     swaps: ClassVar[bool] = False

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from diffulex.contract.strategy import Hook
 from diffulex.kernels.batch import Batch
+from diffulex.text.automaton import Automaton
 
 
 class AdapterSlots(NamedTuple):
@@ -38,6 +39,37 @@ class Hooked(NamedTuple):
     rows: range
     own: int
     """How many of the rows are the plan's own."""
+
+
+class Bias(NamedTuple):
+    """What is added to the logits of these tokens, and to all others'."""
+
+    tokens: np.ndarray
+    values: np.ndarray
+    rest: float
+
+
+class Biased(NamedTuple):
+    """The second logit stage: a request's controls, on some of its predictions."""
+
+    bias: Bias
+    rows: np.ndarray
+
+
+class Chain(NamedTuple):
+    """The last logit stage: consecutive positions of an answer, whose tokens must be a path of the automaton."""
+
+    automaton: Automaton
+    state: int
+    """Before the first position."""
+    end: np.ndarray
+    """For each state, whether the path may end there."""
+    offset: int
+    """Of the first position, within the answer."""
+    least: int
+    """No end token lies before this offset."""
+    steps: np.ndarray
+    """[positions, 2]: the prediction, which the last position has, and the class of the token that is there, or -1."""
 
 
 class Ask(NamedTuple):
@@ -137,6 +169,8 @@ class Work:
     staged: list[range] = field(default_factory=list)
     """In rising order, the runs of predictions whose logits pass through stages. A stage sees each run whole."""
     hooks: list[Hooked] = field(default_factory=list)
+    biased: list[Biased] = field(default_factory=list)
+    chains: list[Chain] = field(default_factory=list)
     asks: list[Ask] = field(default_factory=list)
     recalled: tuple[Tensor, Tensor] | None = None
     """Predictions to compare with their position's last, and the places of those in the plane of outputs."""

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +15,12 @@ from diffulex.server.encoding import DEEPEST, is_within
 from diffulex.server.errors import HttpError, invalid
 from diffulex.server.service import Order, Service
 from diffulex.text.chat import ChatOptions
+from diffulex.text.constraints import automaton_of
+from diffulex.text.replies import ReplyFormat
 
 _MOST_FIELDS = 128
+_LARGE = ("stop", "structured_outputs", "tools", "documents", "chat_template_kwargs")
+"""Fields that have limits of their own, in place of `max_option_bytes`."""
 MODEL = Option("model", str, None, True, (), "One of /v1/models. A server without adapters takes any name.")
 ADD_SPECIAL_TOKENS = Option("add_special_tokens", bool, True, False, (), "Add those of the tokenizer, such as a BOS.")
 SUFFIX = options_of(SamplingParams)["suffix"]
@@ -68,6 +72,7 @@ class Body:
             raise HttpError("malformed_body", f"The body must be a JSON object of at most {_MOST_FIELDS} fields.")
         self.left: dict[str, Any] = {name: value for name, value in fields.items() if value is not None}
         self._known: set[str] = set()
+        self._pattern_field = "structured_outputs"
 
     def take_bulk(self, name: str) -> Any:
         """A field that may be large. The caller bounds it."""
@@ -90,6 +95,22 @@ class Body:
         except UsageError as error:
             raise HttpError("malformed_body" if declared.kind else "invalid_request", str(error), error.field) from None
         return self._bounded(declared.name, parsed) if declared.members else parsed  # it may have come as JSON text
+
+    def read_response_format(self) -> None:
+        """OpenAI's way to give `structured_outputs`."""
+        match self._chat_input("response_format"):
+            case None | {"type": "text"}:
+                return
+            case {"type": "json_object"}:
+                schema = {"type": "object"}
+            case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+                pass
+            case _:
+                kinds = "text, json_object, or json_schema with a schema in json_schema.schema"
+                raise invalid("response_format", f"The type of response_format must be {kinds}.")
+        if "structured_outputs" in self.left:
+            raise invalid("response_format", "Send either response_format or structured_outputs.")
+        self.left["structured_outputs"], self._pattern_field = {"json": schema}, "response_format"
 
     def delivery(self) -> Delivery:
         return Delivery(**{name: self.take_option(declared) for name, declared in options_of(Delivery).items()})
@@ -127,12 +148,12 @@ class Body:
             raise invalid("n", f"n = {copies} is over the limit of {self._limits.max_prompts} in one request.")
         if self.take_bulk(SUFFIX.name) not in (None, ""):
             raise invalid(SUFFIX.name, "A chat takes no suffix. Send the text to /v1/completions.")
-        return self._order(lambda _: [self._encoder.chat(messages, options)], 1, delivery, copies, logprobs)
+        return self._order(lambda _: [self._encoder.chat(messages, options)], 1, delivery, copies, logprobs, options)
 
     def chat_options(self) -> ChatOptions:
         source = self._template()
         values = {
-            name: self._chat_input(name) if declared.kind is None else self.take_option(declared)
+            name: self._chat_input(name) if name in _LARGE else self.take_option(declared)
             for name, declared in chat_options(self._service).items()
         }
         values["chat_template"] = source
@@ -163,24 +184,39 @@ class Body:
         delivery: Delivery,
         copies: int,
         logprobs: int | None,
+        chat: ChatOptions | None = None,
     ) -> Order:
-        params, limit = self._params(), self._limits.request_timeout
-        answers = each_answer(dataclasses.replace(params, n=copies, logprobs=logprobs))
+        params, limit = dataclasses.replace(self._params(), n=copies, logprobs=logprobs), self._limits.request_timeout
+        answers, tokenizer = each_answer(params), self._encoder.tokenizer
+
+        def shape(prompts: Sequence[Sequence[int | None]]) -> list[SamplingParams]:
+            """Intake then finds the automaton in the cache, and doesn't hold up the engine's thread for it."""
+            try:
+                own = params if chat is None else ReplyFormat(tokenizer, prompts[0], chat, self._limits).shaped(params)
+                for has_holes in {None in prompt for prompt in prompts} if own.structured_outputs else ():
+                    automaton_of(tokenizer, self._encoder.config.model, own, has_holes)
+            except UsageError as error:
+                raise invalid(self._pattern_field if params.structured_outputs else "tools", str(error)) from None
+            return each_answer(own) * count
+
         return Order(
             lambda: [prompt for prompt in encode(params) for _ in answers],
             answers * count,
             copies,
             min(delivery.timeout or limit, limit),
             self.size,
+            shape=shape if params.structured_outputs or (chat and chat.enforces_calls) else None,
         )
 
     def _params(self) -> SamplingParams:
         declared = sampling_options(self._service)
-        values = {name: self.take_option(each) for name, each in declared.items() if name != "stop"}
+        values = {name: self.take_option(each) for name, each in declared.items() if name not in _LARGE}
         if values["top_k"] == -1:
             values["top_k"] = 0
+        given = self._chat_input("structured_outputs")
+        pattern = declared["structured_outputs"].default if given is None else given
         self._check_strategy(values["decoding_strategy"], values["decoding_options"] or {})
-        return SamplingParams(**values, stop=self._stop(), adapter=self._adapter())
+        return SamplingParams(**values, stop=self._stop(), structured_outputs=pattern, adapter=self._adapter())
 
     def _check_strategy(self, name: Any, options: Mapping[str, Any]) -> None:
         """A client names no file: neither a strategy's, which the engine would run, nor one for it to open."""

@@ -7,19 +7,16 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from transformers.convert_slow_tokenizer import bytes_to_unicode
-
 from diffulex.config import Config
 from diffulex.contract.errors import UsageError
 from diffulex.server.errors import invalid
 from diffulex.text.chat import ChatOptions, ChatTemplate
 from diffulex.text.prompts import encode_text, with_suffix
+from diffulex.text.spelling import bytes_of
 
 logger = logging.getLogger("diffulex")
 
 DEEPEST = 32
-_BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
-"""How byte-level tokenizers spell bytes in their vocabularies."""
 
 
 def is_within(root: Any, most: int) -> bool:
@@ -47,8 +44,7 @@ class Encoder:
         self._special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))))
         self._special_starts = {token[:end] for token in special for end in range(1, len(token))}
         self._longest_special = max(map(len, special), default=0)
-        self._lead = encode_text(tokenizer, "a", add_special_tokens=False)
-        self.bytes_of = functools.cache(self._bytes_of)
+        self.bytes_of = functools.cache(lambda token: bytes_of(tokenizer, [token])[0])
 
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
@@ -94,16 +90,6 @@ class Encoder:
         """Where each of a text's tokens starts, with the space that some tokenizers leave out of its span."""
         spans = self.tokenizer.backend_tokenizer.encode(text, add_special_tokens=add_special_tokens).offsets
         return [min(start, end) for (_, end), (start, _) in itertools.pairwise([(0, 0), *spans])]
-
-    def _bytes_of(self, token: int) -> bytes:
-        """In the middle of a text, since some tokenizers drop a first token's space. It may be part of a character."""
-        text = self.decode([*self._lead, token]).removeprefix(self.decode(self._lead))
-        piece = self.tokenizer.backend_tokenizer.id_to_token(token)
-        if "\ufffd" in text and (fallback := re.fullmatch("<0x(..)>", piece)):
-            return bytes.fromhex(fallback[1])
-        if "\ufffd" in text and _BYTE_OF.keys() >= set(piece):
-            return bytes(map(_BYTE_OF.__getitem__, piece))
-        return text.encode()
 
     def _encode(self, text: str, add_special_tokens: bool, field: str = "prompt") -> list[int]:
         """Megabytes take seconds and hundreds of MiB to tokenise, so a long text is tried from its start."""

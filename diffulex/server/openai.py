@@ -38,21 +38,17 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "include_reasoning": (True,),
     "include_stop_str_in_output": (False,),
     "length_penalty": (1,),
-    "logit_bias": ({},),
     "logprobs": (False,),
     "min_p": (0,),
-    "min_tokens": (0,),
     "modalities": (["text"],),
     "parallel_tool_calls": (True, False),
     "presence_penalty": (0,),
     "priority": (0,),
     "repetition_penalty": (1,),
-    "response_format": ({"type": "text"},),
     "return_token_ids": (False,),
     "return_tokens_as_token_ids": (False,),
     "service_tier": ("auto", "default"),
     "spaces_between_special_tokens": (True,),
-    "stop_token_ids": ([],),
     "store": (False,),
     "tool_choice": ("auto", "none"),
     "top_logprobs": (0,),
@@ -77,6 +73,7 @@ async def completions(body: Body, service: Service) -> Response:
     prompt, delivery = body.take_bulk("prompt"), body.delivery()
     several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
     _merge_lengths(body)
+    body.read_response_format()
     prompts, special = prompt if several else [prompt], body.left.get(ADD_SPECIAL_TOKENS.name)
     asked, echoes = Asked.of(body, is_chat=False), body.take_option(echo.ECHO)
     if echoes and asked.logprobs is not None:
@@ -96,10 +93,9 @@ async def completions(body: Body, service: Service) -> Response:
 async def chat_completions(body: Body, service: Service) -> Response:
     delivery = body.delivery()
     _merge_lengths(body)
+    body.read_response_format()
     asked, options = Asked.of(body, is_chat=True), chat_options(body)
     order = body.chat_order(body.take_bulk("messages"), options, delivery, body.take_option(N), asked.logprobs)
-    if body.left.get("tool_choice") == "none":  # the prompt has the tools, but what looks like a call stays text
-        options = dataclasses.replace(options, tools=None)
     check_rest(body)
     call = await service.start(order, "text" if delivery.stream else "ending")
     form = partial(ReplyFormat, service.encoder.tokenizer, call.prompts[0], options, service.options)
@@ -114,8 +110,6 @@ def chat_options(body: Body) -> ChatOptions:
         if variables[REASONING_EFFORT.name] != effort:
             raise invalid("reasoning_effort", "reasoning_effort and chat_template_kwargs disagree. Send one.")
         options = dataclasses.replace(options, chat_template_kwargs=variables)
-    if options.tools and body.left.get("tool_choice") != "none" and body.left.get("parallel_tool_calls") is False:
-        raise invalid("parallel_tool_calls", "parallel_tool_calls cannot be false with tools: nothing limits calls.")
     return options
 
 

@@ -38,7 +38,12 @@ _MESSAGES = _list(_ref("Message")) | {"minItems": 1}
 _SHAPES = {
     "stop": _any(_TEXT, _list(_TEXT)),
     "decoding_options": _OBJECT,
+    "stop_token_ids": _IDS,
+    "allowed_token_ids": _IDS,
+    "logit_bias": _OBJECT | {"additionalProperties": {"type": "number"}},
+    "structured_outputs": _object({}, {"regex": _TEXT, "json": _any(_OBJECT, _TEXT), "choice": _list(_TEXT)}),
     "tools": _list(_OBJECT),
+    "tool_choice": _any({"enum": ["auto", "none", "required"]}, _object({"function": _object({"name": _TEXT})})),
     "documents": _list(_OBJECT),
     "chat_template_kwargs": _OBJECT,
 }
@@ -92,6 +97,8 @@ def _requests(service: Service) -> Json:
         common["decoding_options"]["description"] += f" Its branches may take {service.max_branch_rows} rows a step."
     v1 = common | model | _fields([openai.N, openai.MAX_COMPLETION_TOKENS, logprobs.SKIP_SPECIAL_TOKENS])
     v1["stream_options"] = _any(_object({}, dict.fromkeys(logprobs.STREAM_OPTIONS, _any(_FLAG, _NULL))), _NULL)
+    kinds = {"type": {"enum": ["text", "json_object", "json_schema"]}}
+    v1["response_format"] = _any(_object(kinds, {"json_schema": _object({"schema": _OBJECT})}), _NULL)
     v1 |= {name: {"description": "Not used."} for name in openai.LABELS}
     v1 |= {
         name: {"enum": [*values, None], "description": "Only these values are supported."}

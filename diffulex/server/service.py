@@ -48,6 +48,8 @@ class Order:
     body_bytes: int
     hides_answers: bool = False
     """It asks for no token."""
+    shape: Callable[[Sequence[Sequence[int | None]]], list[SamplingParams]] | None = None
+    """Given the prompts, it compiles the request's pattern, and gives the params with the whole reply's."""
 
 
 class Service:
@@ -79,6 +81,7 @@ class Service:
         self._open = self._taken = 0
         # Large bodies queue up behind each other, never in front of an ordinary prompt.
         self._small_lane, self._large_lane = ThreadPoolExecutor(2), ThreadPoolExecutor(1)
+        self._pattern_lane = ThreadPoolExecutor(2)
 
     @property
     def queue_depth(self) -> int:
@@ -107,6 +110,9 @@ class Service:
         task.add_done_callback(lambda _: self._release(call, places))
         try:
             call.prompts = await unless(call.failure, self.off_loop(order.encode, order.body_bytes))
+            if order.shape is not None:
+                shaping = self._loop.run_in_executor(self._pattern_lane, order.shape, call.prompts)
+                call.params = await unless(call.failure, shaping)
             if call in self._calls:  # its abort may have gone ahead
                 await unless(call.failure, asyncio.wrap_future(self.worker.add(call, self.max_branch_rows)))
         except (HttpError, UsageError) as error:

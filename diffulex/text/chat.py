@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from jinja2.meta import find_undeclared_variables
 from jinja2.sandbox import SandboxedEnvironment
@@ -38,6 +38,10 @@ class ChatOptions(Checked):
     """What a chat request says beside its messages."""
 
     tools: Sequence[Any] | None = option(None, "JSON schemas of the functions that the model may call.")
+    tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] = option(
+        "auto", "Whether the reply may or must call a tool, or in OpenAI's shape the one function that it must call."
+    )
+    parallel_tool_calls: bool = option(True, "If false, the reply has one call at most.")
     documents: Sequence[Mapping[str, Any]] | None = option(None, "Sources to answer from, each with a title and text.")
     chat_template: str | None = option(None, "A Jinja template, or the name of one of the tokenizer's.")
     chat_template_kwargs: Mapping[str, Any] | None = option(None, "Variables for the template.")
@@ -57,9 +61,27 @@ class ChatOptions(Checked):
             object.__setattr__(self, "tools", [_tool_schema(tool) for tool in self.tools])
             if not _is_list_of_objects(self.tools):
                 raise ChatError("tools must be a list of objects.", "tools")
-            for index, function in enumerate(tool.get("function", tool) for tool in self.tools):
-                if isinstance(function, Mapping) and function.get("strict"):
-                    raise ChatError(f"tools[{index}] sets strict, which is not supported.", "tools")
+        if self.must_call and not self.callable_tools:
+            raise ChatError(f"tool_choice {self.tool_choice!r} names none of the request's tools.", "tool_choice")
+
+    @property
+    def callable_tools(self) -> list[Mapping[str, Any]]:
+        """The functions that `tool_choice` leaves."""
+        functions = [tool.get("function", tool) for tool in self.tools or ()]
+        named = [each for each in functions if isinstance(each, Mapping) and isinstance(each.get("name"), str)]
+        match self.tool_choice:
+            case {"function": {"name": name}}:
+                return [each for each in named if each["name"] == name]
+        return named if self.tool_choice in ("auto", "required") else []
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def enforces_calls(self) -> bool:
+        is_strict = any(each.get("strict") for each in self.callable_tools)
+        return bool(self.callable_tools) and (self.must_call or is_strict or not self.parallel_tool_calls)
 
 
 _USUAL = ChatOptions()

@@ -1,5 +1,7 @@
 """Splits a chat's reply into its reasoning, its content and its tool calls. transformers does the parsing."""
 
+import dataclasses
+import functools
 import json
 import re
 import uuid
@@ -8,18 +10,22 @@ from typing import Any
 
 from diffulex.contract.errors import UsageError
 from diffulex.contract.outputs import FinishReason
+from diffulex.contract.params import SamplingParams
+from diffulex.text.capped import capped
 from diffulex.text.chat import ChatOptions
-from diffulex.text.reply_formats import Field, Parsers, fields_of
+from diffulex.text.reply_formats import Field, Parsers, Thought, Wanted, fields_of, formats_of
 
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _ANY_START = {"start_anchor_pattern": r"\A"}
 
 
 class ReplyFormat:
-    """That of the replies to one prompt. Calls are read only if there are tools, and otherwise stay text."""
+    """That of the replies to one prompt. Calls are read only if a tool may be called, and otherwise stay text."""
 
     def __init__(self, tokenizer: Any, prompt: Sequence[Any], options: ChatOptions, parsers: Parsers) -> None:
         self._tokenizer, self._tools, text = tokenizer, options.tools, tokenizer.decode(prompt)
+        source = tokenizer.get_chat_template(options.chat_template, options.tools or None)
+        self._options, self._formats = options, formats_of(parsers, source, text, options.continue_final_message)
         if tokenizer.response_template and parsers.reasoning_parser == parsers.tool_call_parser == "auto":
             template, self._prefix = tokenizer.response_template, text
             try:
@@ -27,11 +33,9 @@ class ReplyFormat:
             except ValueError as error:
                 raise UsageError(f"The tokenizer's response_template is faulty: {error} Name a parser.") from None
         else:
-            source = tokenizer.get_chat_template(options.chat_template, options.tools or None)
-            fields = fields_of(parsers, source, text, options.continue_final_message)
-            template, self._prefix = _ANY_START | {"fields": fields}, ""
+            template, self._prefix = _ANY_START | {"fields": fields_of(*self._formats)}, ""
         regions = {name: _region(field) for name, field in template["fields"].items() if name != "tool_calls"}
-        self._call: Field = template["fields"].get("tool_calls", {}) if options.tools else {}
+        self._call: Field = template["fields"].get("tool_calls", {}) if options.callable_tools else {}
         if self._call:
             # A call is first cut out with its delimiters, so that one that doesn't parse can go back whole.
             closing = _pattern(self._call, "close") or r"\Z"
@@ -42,6 +46,16 @@ class ReplyFormat:
                 "transform": ["{opening}", "{content}", "{closing}"],
             }
         self._template = template | {"fields": regions}
+
+    def shaped(self, params: SamplingParams) -> SamplingParams:
+        """With a pattern for the whole reply, if calls are enforced or the content that has one isn't all of it."""
+        options, pattern, (calls, thought) = self._options, params.structured_outputs, self._formats
+        if not (options.enforces_calls or (pattern and (self._call or (thought and thought.is_open)))):
+            return params
+        functions = json.dumps(options.callable_tools)
+        one_call = not (options.parallel_tool_calls and isinstance(options.tool_choice, str))
+        wanted = Wanted(json.dumps(pattern) if pattern else None, functions, options.must_call, one_call)
+        return dataclasses.replace(params, structured_outputs={"regex": _reply_regex(wanted, calls, thought)})
 
     def parser(self) -> Any:
         """None if replies are plain text."""
@@ -111,6 +125,13 @@ def message(texts: dict[str, str], calls: list[dict[str, Any]]) -> dict[str, Any
     """A reply in OpenAI's shape, which the next request takes as it is."""
     parts = {name: part for name, part in {**texts, "tool_calls": calls}.items() if part}
     return {"role": "assistant", "content": None if calls else "", **parts}
+
+
+@functools.lru_cache(32)
+def _reply_regex(wanted: Wanted, calls: str, thought: Thought | None) -> str:
+    from diffulex.text.forms import reply_regex  # which loads jsonschema
+
+    return capped(reply_regex, wanted, calls, thought)
 
 
 def _as_call(parsed: Any) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from diffulex.contract.options import Checked, option
 
@@ -19,6 +19,26 @@ class Parsers(Checked):
     tool_call_parser: Literal[
         "auto", "none", "hermes", "qwen3_coder", "qwen3_xml", "gemma4", "llama3_json", "pythonic"
     ] = option("auto", "How the model writes a tool call.")
+
+
+class Wanted(NamedTuple):
+    """What a request asks of its reply. It is made of text, so that it can be a cache's key."""
+
+    pattern: str | None
+    """`structured_outputs` as JSON, for the content."""
+    functions: str
+    """As JSON, those that may be called."""
+    must_call: bool
+    one_call: bool
+
+
+class Thought(NamedTuple):
+    """The tags around a reply's reasoning."""
+
+    opening: str
+    closing: str
+    is_open: bool
+    """The reply starts inside them."""
 
 
 def _call(name: str, arguments: str) -> Field:
@@ -56,16 +76,25 @@ _THOUGHT_SIGNS = {"<|channel>thought": "gemma4", "</think>": "qwen3"}
 _CALL_SIGNS = {"<|tool_call>": "gemma4", "<function=": "qwen3_coder", "<tool_call>": "hermes"}
 
 
-def fields_of(parsers: Parsers, chat_template: str, prompt: str, continues: bool) -> dict[str, Field]:
-    """Those of a response template, for the reply to this prompt."""
+def formats_of(parsers: Parsers, chat_template: str, prompt: str, continues: bool) -> tuple[str, Thought | None]:
+    """Of the calls and the reasoning in the reply to this prompt."""
+    calls = _chosen(parsers.tool_call_parser, _CALL_SIGNS, chat_template)
+    if (name := _chosen(parsers.reasoning_parser, _THOUGHT_SIGNS, chat_template)) == "none":
+        return calls, None
+    opening, closing = _THOUGHTS[name]
+    is_open = prompt.rfind(opening) > prompt.rfind(closing) if continues else prompt.rstrip().endswith(opening)
+    # R1 starts to reason unasked, and may leave the opening out.
+    is_open |= name == "deepseek_r1" and not continues and not prompt.rstrip().endswith(closing)
+    return calls, Thought(opening, closing, is_open)
+
+
+def fields_of(calls: str, thought: Thought | None) -> dict[str, Field]:
+    """Those of a response template."""
     fields: dict[str, Field] = {"content": {}}
-    if (name := _chosen(parsers.tool_call_parser, _CALL_SIGNS, chat_template)) != "none":
-        fields["tool_calls"] = _CALLS[name]
-    if (name := _chosen(parsers.reasoning_parser, _THOUGHT_SIGNS, chat_template)) != "none":
-        opening, closing = _THOUGHTS[name]
-        is_open = prompt.rfind(opening) > prompt.rfind(closing) if continues else prompt.rstrip().endswith(opening)
-        # R1 starts to reason unasked, and may leave the opening out.
-        is_open |= name == "deepseek_r1" and not continues and not prompt.rstrip().endswith(closing)
+    if calls != "none":
+        fields["tool_calls"] = _CALLS[calls]
+    if thought is not None:
+        opening, closing, is_open = thought
         # Only at the start, since further on a model may be speaking of the tag.
         starts = re.escape(opening) + f"|(?={_anything_but(opening)})" * is_open
         fields["reasoning_content"] = {"open_pattern": rf"\A\s*+(?:{starts})", "close": closing}

@@ -43,7 +43,7 @@ class Stopper:
         self._output = output
         self._watched = watched
         self._stop_ids = seq.stop_ids
-        self._stops = (*(seq.params.stop or ()), *(seq.model.stop_texts if seq.stop_ids else ()))
+        self._stops = (*(seq.params.stop or ()), *(() if seq.params.ignore_eos or seq.holes else seq.model.stop_texts))
         self._max_run = seq.params.max_repetition_run
         self._room = len(seq.writable(0, seq.limit))
         self._detokenizer = Detokenizer(decode)

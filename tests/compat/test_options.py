@@ -107,7 +107,6 @@ def test_a_model_without_a_name_is_detected():
     ("options", "message"),
     [
         (EDIT | {"buffer_size": 2}, "buffer_size 2 is not supported"),
-        (EDIT | {"penalty_lambda": 0.5}, "penalty_lambda 0.5 is not supported"),
         (DMAX | {"buffer_size": None}, "buffer_size 4 is not supported"),
         (DMAX | {"token_merge_mode": "iter_smooth_topk"}, "token_merge_mode iter_smooth_topk is not"),
         (DMAX | {"token_merge_renormalize": "false"}, "token_merge_renormalize False is not"),
@@ -126,6 +125,10 @@ def test_a_model_without_a_name_is_detected():
 def test_what_would_change_the_output_and_cannot_be_honoured_is_an_error(options, message):
     with pytest.raises(UsageError, match=message):
         translated(**options)
+
+
+def test_the_penalty_reaches_the_editing_strategy():
+    assert translated(**EDIT, penalty_lambda=0.5) == translated(**EDIT) | {"penalty_lambda": 0.5}
 
 
 def test_what_has_no_effect_is_listed_once():

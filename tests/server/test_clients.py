@@ -68,7 +68,7 @@ def test_neutral_values_change_nothing_and_others_are_named(server):
     asked = {"messages": MESSAGES, "temperature": 0, "max_tokens": 8}
     neutral = {name: values[-1] for name, values in NEUTRAL.items()} | {"metadata": {"run": "1"}, "request_id": "r"}
     assert server.post(CHAT, **asked, **neutral).json()["choices"] == server.post(CHAT, **asked).json()["choices"]
-    others = {"repetition_penalty": 1.1, "min_p": 0.1, "min_tokens": 4, "stop_token_ids": [5], "top_k": -2}
+    others = {"repetition_penalty": 1.1, "min_p": 0.1, "min_tokens": 9, "stop_token_ids": [-5], "top_k": -2}
     for name, value in (others | {"cache_salt": "x", "reasoning_effort": 3, "use_beam_search": True}).items():
         assert refusal(server.post(CHAT, **asked, **{name: value})) == name
 
@@ -124,7 +124,7 @@ def test_the_options_that_vllm_and_transformers_share(server, start, llm):
         return trusting.post("/tokenize", messages=messages, chat_template=template, **options)
 
     assert tokens(tools=TOOLS, tool_choice="none").json() == tokens(tools=TOOLS).json() != tokens().json()
-    assert refusal(tokens(tools=TOOLS, parallel_tool_calls=False)) == "parallel_tool_calls"
+    assert tokens(tools=TOOLS, parallel_tool_calls=False).json() == tokens(tools=TOOLS).json()
     assert refusal(tokens(continue_final_message=True, add_generation_prompt=True)) == "continue_final_message"
 
 

@@ -98,6 +98,16 @@ def test_text_stays_text(page):
     expect(page.locator("#output")).to_have_text(MARKUP * 2)
 
 
+def test_a_regex_or_a_schema_shapes_the_answer(page):
+    for pattern, text in [(r"It is 7\.", "It is 7."), ('{"const": "seven"}', '"seven"')]:
+        page.fill("#pattern", pattern)
+        page.click("#run")
+        expect(page.locator("#output")).to_have_text(text)
+    page.fill("#pattern", "(")
+    page.click("#run")
+    expect(page.locator("#error")).to_contain_text("The regex is not valid")
+
+
 def test_the_examples_are_answered(page):
     for name, result in [("Marbles", 12), ("Books", 15), ("Pens", 33)]:
         page.click(f"#examples >> text={name}")

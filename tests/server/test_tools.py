@@ -68,20 +68,6 @@ def test_calls_that_are_not_wanted_or_are_cut_off_stay_text(client, tokenizer):
     assert '"b": 4321' in choice.message.content
 
 
-@pytest.mark.parametrize(
-    ("name", "fields"),
-    [
-        ("tool_choice", {"tool_choice": "required"}),
-        ("tool_choice", {"tool_choice": {"type": "function", "function": {"name": "add"}}}),
-        ("strict", {"tools": [{"type": "function", "function": {"name": "add", "strict": True}}]}),
-        ("response_format", {"response_format": {"type": "json_object"}}),
-    ],
-)
-def test_what_nothing_enforces_is_refused_by_name(client, name, fields):
-    with pytest.raises(openai.BadRequestError, match=name):
-        client.chat.completions.create(**ASKED | fields)
-
-
 def test_the_cookbooks_agent_loop(client, tokenizer, capsys):
     (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/cookbook/tools.md").read_text(), re.DOTALL)
     create = client.chat.completions.create

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from diffulex.contract.errors import StrategyError
 from diffulex.contract.facts import ModelFacts
+from diffulex.engine.run.bias import add_biases
+from diffulex.engine.run.paths import constrain
 from diffulex.engine.run.ticket import Sampled
 from diffulex.engine.work import Hooked, Work
 from diffulex.kernels import Ops
@@ -51,18 +53,25 @@ class Head:
         work: Work | None = None,
     ) -> Sampled:
         """The rows in `soft` get their expected embeddings. Without `work` there are no stages."""
-        staged, hooks = ([], []) if work is None else (work.staged, work.hooks)
         results, values = list[Tensor](), list[Tensor | Exception]()
         embeddings = hidden.new_empty(len(hidden), self.model.hidden_size) if soft else None
-        for start, end, is_staged in self._chunks(hidden, staged):
+        for start, end, is_staged in self._chunks(hidden, work.staged if work else ()):
             logits = self.logits(hidden[start:end], None if adapters is None else adapters[start:end]).contiguous()
             first, last = max(start, soft.start), min(end, soft.stop)
+            odds = None
             if is_staged:
+                assert work is not None
                 logits = logits.float()
-                values += [_hooked(logits, start, each) for each in hooks if start <= each.rows.start < end]
+                values += [_hooked(logits, start, each) for each in work.hooks if start <= each.rows.start < end]
+                if biased := [each for each in work.biased if start <= each.rows[0] < end]:
+                    add_biases(logits, start, biased)
+                if chains := [each for each in work.chains if start <= each.steps[-1, 0] < end]:
+                    odds = constrain(logits, start, chains, work.table)
                 if first < last and self.shard.size > 1:  # only rank 0 has the stages, and all need the probabilities
                     self.shard.sum(logits.zero_() if self.shard.rank else logits)
             results.append(self.ops.sample(logits, self.model.num_tokens, settings[start:end], best))
+            if odds is not None:
+                odds.weigh(results[-1])
             if first < last:
                 assert embeddings is not None and self.expected_embedding is not None
                 embeddings[first:last] = self.expected_embedding(logits[first - start : last - start])

@@ -15,7 +15,7 @@ from diffulex.engine.schedule.exact import Exact
 from diffulex.engine.schedule.job import Job
 from diffulex.engine.schedule.plan_checks import can_repeat, checked_plan, outline_of
 from diffulex.engine.schedule.span import Inputs, Span, rows_from
-from diffulex.engine.work import AdapterSlots, Seen
+from diffulex.engine.work import AdapterSlots, Chain, Seen
 from diffulex.models.adapters import OWN
 from diffulex.samplers.sampler import Draw
 
@@ -38,6 +38,8 @@ class Step:
     """It is all that is left of the plan, and not only the first part of a long span."""
     is_sampled: bool = False
     """It draws at a temperature, and so needs a seed."""
+    changes_logits: bool = False
+    """A hook, the request's controls or its constraint come before the draw."""
     has_stages: bool = False
     """It asks more of the device than a forward and a draw."""
     has_pages: bool = False
@@ -58,6 +60,9 @@ class Course:
 
     def __init__(self, job: Job, shift: int, slots: AdapterSlots) -> None:
         self.seq, self.strategy = job.seq, job.strategy
+        self.controls, self.constraint = job.controls, job.constraint
+        self.chains: list[Chain] = []
+        """Of the present plan and its branches, with rows counted from its first."""
         self.state: Any = None
         self.inputs = Inputs()
         self.computed = 0
@@ -89,6 +94,8 @@ class Course:
             forward = self.strategy.plan(self.seq, self.state)
             if self._outline is None or not self._repeats(forward):
                 self._take_in(forward)
+            if self.constraint is not None:
+                self.chains = self.constraint.chains(self.seq, forward)
             self._is_planned = True
         return self._step
 
@@ -140,6 +147,8 @@ class Course:
         settled = self.strategy.settled(seq, self.state)
         if settled > seq.settled and settled > seq.first_masked:
             raise StrategyError(f"It settled up to {settled}, but position {seq.first_masked} is not filled.")
+        if self.constraint is not None and settled > seq.settled:
+            self.constraint = self.constraint.after(seq.answer(seq.settled, min(settled, seq.limit)))
         if (kept := seq.kept) is not None:
             if kept not in range(len(forward.branches)):
                 raise StrategyError(f"It kept branch {kept!r}, but its plan had {len(forward.branches)} branches.")
@@ -228,7 +237,8 @@ class Course:
         if self._exact and (exact := self._exact.beside(own, self.seq, self.final, shift)):
             step.exact = exact
             step.spans.append(exact)
-        step.has_stages = bool(forward.hook or forward.layers or forward.wants.kl or step.exact)
+        step.changes_logits = bool(forward.hook or self.controls or self.constraint)
+        step.has_stages = bool(step.changes_logits or forward.layers or forward.wants.kl or step.exact)
         for span in step.spans:
             step.size += len(span.rows)
             step.is_sampled |= span.draw is not None and span.draw.temperature != 0

@@ -14,19 +14,26 @@ from diffulex.contract.strategy import Strategy
 from diffulex.engine.planes import Planes
 from diffulex.engine.schedule import needs
 from diffulex.engine.schedule.collecting import Collector
+from diffulex.engine.schedule.constraint import Constraint
+from diffulex.engine.schedule.controls import controls_of
 from diffulex.engine.schedule.job import Job
 from diffulex.plugins import registry
+from diffulex.text.constraints import automaton_of
 from diffulex.text.prompts import Prompt, encode_gapped, with_suffix
 
 
 def require_infilling(strategy: Strategy[Any]) -> None:
     if not strategy.fills_holes:
-        names = {registry.find_strategy(name): name for name in registry.strategy_names()}
-        own = names.get(type(strategy), type(strategy).__name__)
+        able = [name for name in registry.strategy_names() if registry.find_strategy(name).fills_holes]
         raise UsageError(
-            f"The strategy {own} can't see what follows a gap, so it takes no suffix and no holes. These can, on a "
-            f"model with full attention: {', '.join(name for kind, name in names.items() if kind.fills_holes)}."
+            f"The strategy {_name_of(strategy)} can't see what follows a gap, so it takes no suffix and no holes. "
+            f"These can, on a model with full attention: {', '.join(able)}."
         )
+
+
+def _name_of(strategy: Strategy[Any]) -> str:
+    names = (name for name in registry.strategy_names() if registry.find_strategy(name) is type(strategy))
+    return next(names, type(strategy).__name__)
 
 
 def check_loaded(adapter: object, loaded: Collection[str]) -> None:
@@ -55,8 +62,7 @@ class Intake:
 
     def answers(self, prompt: Prompt, params: SamplingParams) -> list[Job]:
         """An unwatched job for each of the `n` answers. The prefix cache lets them share the prompt's K/V."""
-        each = each_answer(params) if isinstance(params, SamplingParams) else [params]
-        return [self(prompt, own, watched=False) for own in each]
+        return [self(prompt, own, watched=False) for own in each_answer(params)]
 
     def __call__(self, prompt: Prompt, params: SamplingParams, watched: bool = True, group: Hashable = None) -> Job:
         if not isinstance(params, SamplingParams):
@@ -105,10 +111,20 @@ class Intake:
         if params.compare_exact:
             job.speculative_steps = 0
         self._check_fit(job)
+        job.controls = controls_of(seq)
+        if params.structured_outputs is not None:
+            job.constraint = self._constraint(seq, strategy)
         if params.output_hidden_states or params.output_attentions:
             job.collector = Collector(seq, strategy, job.extent, model.architecture)
             job.speculative_steps = 0  # most guesses are dropped, and their activations would be made for nothing
         return job
+
+    def _constraint(self, seq: Sequence, strategy: Strategy[Any]) -> Constraint:
+        if strategy.moves_tokens:
+            message = f"The strategy {_name_of(strategy)} moves tokens, so it can't keep to structured_outputs."
+            raise UsageError(message, field="structured_outputs")
+        automaton = automaton_of(self._tokenizer, seq.model, seq.params, bool(seq.holes))
+        return Constraint(automaton, seq, strategy.rewrites_all)
 
     def _check_holes(self, strategy: Strategy[Any], length: int) -> None:
         require_infilling(strategy)

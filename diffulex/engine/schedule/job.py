@@ -13,6 +13,8 @@ from diffulex.contract.outputs import Output
 from diffulex.contract.sequence import Sample, Sequence
 from diffulex.contract.strategy import Strategy
 from diffulex.engine.schedule.collecting import Collector
+from diffulex.engine.schedule.constraint import Constraint
+from diffulex.engine.schedule.controls import Controls
 
 logger = logging.getLogger("diffulex")
 
@@ -40,6 +42,8 @@ class Job:
     speculative_steps: int = 0
     collector: Collector | None = None
     """If the request asks for activations."""
+    controls: Controls | None = None
+    constraint: Constraint | None = None
     error: str | None = None
     """Why the request fails at once, if its strategy couldn't give an extent."""
 

@@ -24,8 +24,9 @@ class Manifest:
     def __init__(self, steps: dict[Request, Step], sampler: Sampler) -> None:
         self._sampler = sampler
         # Requests whose logits go through stages come last, so that the others' are never widened to float32.
-        pairs = [(request, step) for request, step in steps.items() if step.forward.hook is None]
-        pairs += [(request, step) for request, step in steps.items() if step.forward.hook is not None]
+        pairs = [(request, step) for request, step in steps.items() if not step.changes_logits]
+        if len(pairs) < len(steps):
+            pairs = sorted(steps.items(), key=lambda pair: (pair[1].changes_logits, bool(pair[1].course.chains)))
         self._pairs = [(request, each) for request, step in pairs for each in (step, *step.guesses)]
         self._spans = [span for _, step in self._pairs for span in step.spans]
         self._draws = [span.draw for span in self._spans if span.draw]
@@ -81,10 +82,8 @@ class Manifest:
             forward, own = step.forward, range(first, first + len(step.spans[0].predict))
             end = first + sum(len(each.predict) for each in step.spans)
             rows = range(first, end - len(own) * bool(step.exact))
-            if forward.hook is not None and rows:
-                self._hooked.append(step)
-                work.staged.append(rows)
-                work.hooks.append(Hooked(forward.hook, rows, len(own)))
+            if step.changes_logits and rows:
+                self._add_logit_stages(work, step, rows)
             if request.collector is not None:
                 self._asking.append(step)
                 slots = slots_of(np.array(request.pages, np.int64), page_size)
@@ -105,6 +104,17 @@ class Manifest:
             work.recalled = torch.tensor(recalled), torch.from_numpy(np.concatenate(places))
         if compared:
             work.compared = torch.tensor([[*itertools.chain(*compared[side::2])] for side in (0, 1)])
+
+    def _add_logit_stages(self, work: Work, step: Step, rows: range) -> None:
+        forward, course = step.forward, step.course
+        work.staged.append(rows)
+        if forward.hook is not None:
+            self._hooked.append(step)
+            work.hooks.append(Hooked(forward.hook, rows, len(step.spans[0].predict)))
+        if course.controls is not None:
+            work.biased += course.controls.of(rows.start, work.table["position"][rows.start : rows.stop])
+        for chain in course.chains:
+            work.chains.append(chain._replace(steps=chain.steps + (chain.steps >= 0) * (rows.start, 0)))
 
     def _deliver_divergences(self, divergences: np.ndarray) -> None:
         for step in self._recalling:

@@ -103,7 +103,9 @@ class Request:
             self.fail(self._blame(error))
 
     def finish(self, reason: FinishReason) -> None:
-        self.output.finish_reason = self._stopper.close(reason)
+        reason, constraint = self._stopper.close(reason), self.course.constraint
+        is_whole = reason == "length" and constraint is not None and constraint.is_closed
+        self.output.finish_reason = "stop" if is_whole else reason
         self._update_draft()
         self._update_samples(len(self.output.completion_ids))
         if self.collector is not None:

@@ -56,6 +56,7 @@ def matching(course: Course, path: Sequence[Span], candidates: Sequence[Step]) -
             and (other.computed, other.final) == (course.computed, course.final)
             and _are_equal(own.forward, course.plan().forward)
             and other.seed() == course.seed()
+            and (course.constraint is None or other.seq.draft(0) == course.seq.draft(0))  # it heeds all that is written
             and _showing(other.path, own) == _showing(path, own)
             and [span.inputs for span in guess.spans[1:]] == [span.inputs for span in course.plan().spans[1:]]
         ):

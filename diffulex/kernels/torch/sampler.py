@@ -37,11 +37,16 @@ def sample(logits: Tensor, num_tokens: int, settings: Tensor, best: int) -> Tens
 
 def draw_tokens(logits: Tensor, seed_low: Tensor, seed_high: Tensor, positions: Tensor) -> Tensor:
     """One draw from each row's softmax. The other arguments are [n, 1] int32, and the result is [n, 1]."""
+    return gumbel(logits.shape[1], seed_low, seed_high, positions).add_(logits).argmax(-1, keepdim=True)
+
+
+def gumbel(count: int, seed_low: Tensor, seed_high: Tensor, positions: Tensor) -> Tensor:
+    """[n, count] noise, of which each value depends only on its row's arguments and on its column."""
     salt = _mix(positions + 1)
     low, high = _mix(seed_low ^ salt), _mix(seed_high + salt)
-    bits = _mix((_spread_ids(logits.shape[1], logits.device) ^ low).mul_(0x2C1B3C6D).add_(high))
+    bits = _mix((_spread_ids(count, positions.device) ^ low).mul_(0x2C1B3C6D).add_(high))
     uniform = bits.bitwise_and_(0x7FFFFF).float().add_(0.5).mul_(2.0**-23)
-    return uniform.log_().neg_().log_().neg_().add_(logits).argmax(-1, keepdim=True)
+    return uniform.log_().neg_().log_().neg_()
 
 
 def _unshaped(table: np.ndarray) -> np.ndarray:

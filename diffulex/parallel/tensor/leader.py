@@ -36,7 +36,7 @@ class LeadingRunner(DecoderRunner):
         layers = work.layers._replace(
             groups=[each._replace(function=None, arguments=()) for each in work.layers.groups]
         )
-        with self.workers.calling("launch", dataclasses.replace(work, hooks=[], layers=layers)):
+        with self.workers.calling("launch", dataclasses.replace(work, hooks=[], biased=[], chains=[], layers=layers)):
             ticket = super().launch(work)
         ticket.check = self.workers.check  # on a GPU a worker's death shows only later, and as wrong numbers
         return ticket
