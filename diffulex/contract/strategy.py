@@ -218,7 +218,7 @@ class Strategy(Checked, ABC, Generic[State]):
     swaps: ClassVar[bool] = False
     """Its K/V or planes can't be rebuilt from its tokens, so preemption moves them to the host's memory and back.
 
-    `preempt` is then called only if the model has changed, and need not lead to the same tokens.
+    `preempt` is then called only if the model has changed or a step was interrupted, and may lead to other tokens.
     """
     patience: ClassVar[int] = 2048
     """A request fails after this many forwards in a row that neither settle a position nor fill more than ever."""

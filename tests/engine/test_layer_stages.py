@@ -106,6 +106,35 @@ def test_an_aborted_or_outdated_request_leaves_nothing_on_the_host():
     assert engine.runner._swapped == {} and llm.stats().pages_in_use == 0
 
 
+@pytest.mark.parametrize("is_out", [False, True])
+def test_a_swap_that_was_interrupted_is_not_made_again(is_out):
+    llm = load("llada", page_size=4, num_pages=64)
+    engine, ids = engine_of(llm), [llm.add_request(PROMPT, params("dllm_cache")) for _ in range(2)]
+    launch, launched = engine.runner.launch, []
+
+    def interrupted(work):
+        launched.append([swap for swap in work.swaps if swap.slots is not None])
+        ticket = launch(work)
+        if len(launched) == 1:
+            raise KeyboardInterrupt
+        return ticket
+
+    llm.step()
+    engine.scheduler.preempt(engine.requests[ids[1]])
+    engine.scheduler.waiting.discard(engine.requests[ids[1]])
+    if not is_out:
+        llm.step()
+        engine.scheduler.add(engine.requests[ids[1]])
+    engine.runner.launch = interrupted
+    with pytest.raises(KeyboardInterrupt):
+        llm.step()
+    for req_id in ids:
+        llm.abort_request(req_id)
+    [output] = llm.generate([PROMPT], params("dllm_cache"))
+    assert [swap.is_out for swaps in launched for swap in swaps] == [is_out] and engine.runner._swapped == {}
+    assert answer(output) == answer(load("llada").generate([PROMPT], params("dllm_cache"))[0])
+
+
 def test_a_swap_adds_no_work_and_skipped_layers_are_not_counted():
     case = decode_file("dllm_cache.llada")["cases"][0]
     [alone] = run_golden(load("llada", decoding_strategy="dllm_cache"), [case])

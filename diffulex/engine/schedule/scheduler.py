@@ -54,6 +54,8 @@ class Scheduler:
 
         self._steps: dict[Request, Step] = {}
         """Those of the launch that is under way."""
+        self._is_open = False
+        """It has begun and not ended. An abort may have emptied its steps, but not undone its swaps and copies."""
         self._budget = 0
         """The rows that it still has room for."""
         self._under_way: set[bytes] = set()
@@ -64,8 +66,9 @@ class Scheduler:
 
     def schedule(self) -> dict[Request, Step]:
         """The steps of the next launch, each with its pages in place."""
-        if self._steps:
+        if self._is_open:
             self._recover()
+        self._is_open = True
         for request in reversed([*self.running]) if self._outdated else ():
             # One step between two rebuilds, or a model that changes all the time would keep it from ever ending.
             if request in self._outdated and request.output.steps > request.rebuilt_at:
@@ -80,6 +83,7 @@ class Scheduler:
         for request, step in self._steps.items() if not self._round else ():
             if request.speculative_steps:
                 self._add_guesses(request, step)
+        self._is_open = bool(self._steps)
         return dict(self._steps)
 
     def advance(self) -> None:
@@ -99,7 +103,7 @@ class Scheduler:
                 self._publish(request)
             if request.plan() is None:  # now, while the processor's cache holds the request
                 self.retire(request)
-        self._steps = {}
+        self._steps, self._is_open = {}, False
 
     def outdate(self) -> None:
         """The model has changed, so no K/V may be used again."""
