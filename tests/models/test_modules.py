@@ -11,6 +11,7 @@ from torch import nn
 
 from diffulex import Diffulex, SamplingParams, UsageError
 from diffulex.cli import main
+from diffulex.strategies.autoregressive import Autoregressive
 from diffulex.strategies.fast_dllm_v1 import FastDLLMv1
 from support import GOLDEN, OUTSIDE_DATA, answer, checkpoint, decode_file, load, run_golden
 from support.models import CHECKPOINTS, copy_of, edit_json, edit_tensors
@@ -89,7 +90,9 @@ def test_a_bare_module_runs_under_its_own_attention_alone():
     llm = Diffulex(module := Bare(), tokenizer_path=checkpoint("sdar"))
     outputs = llm.generate(PROMPTS, SamplingParams(0, 5, ignore_eos=True))
     assert [each.token_ids for each in outputs] == [plain_loop(module, [*p, *[None] * 5], 319, 320) for p in PROMPTS]
-    with pytest.raises(UsageError, match=r"needs an attention mask of its own.* choices: semi_ar, timestep\."):
+    with pytest.raises(
+        UsageError, match=r"needs an attention mask of its own.* choices: daedal, prophet, semi_ar, timestep\."
+    ):
         llm.generate(PROMPTS, SamplingParams(decoding_strategy="block"))
 
 
@@ -181,3 +184,16 @@ def test_real_weights_give_the_tokens_of_a_plain_loop(name):
     expected = [plain_loop(module, [*t, *[None] * 8], *ids, lambda at, t=t: (at - len(t)) // 4) for t in texts]
     expected += [plain_loop(module, canvas, *ids, lambda at: at // 4) for canvas in gapped]
     assert [output.token_ids for output in outputs] == expected
+
+
+def test_a_strategy_that_swaps_keeps_its_tokens_on_a_module():
+    class Swapping(Autoregressive):
+        swaps = True
+
+    llm = Diffulex(
+        stock_qwen3(), tokenizer_path=checkpoint("sdar"), decoding_strategy=Swapping, page_size=2, num_pages=16
+    )
+    each = SamplingParams(0, 20, ignore_eos=True)
+    together = llm.generate(PROMPTS, each)
+    assert any(output.preemptions for output in together)
+    assert [*map(answer, together)] == [answer(llm.generate([prompt], each)[0]) for prompt in PROMPTS]

@@ -53,8 +53,7 @@ class ModuleRunner(Runner):
 
     def launch(self, work: Work) -> Ticket:
         batch, facts = work.batch, self.config.model
-        if work.copies is not None:
-            self._inputs[:, work.copies[1]] = self._inputs[:, work.copies[0]]
+        self._move(work)
         blind = torch.full_like(batch.ids, -1) if batch.blind is None else batch.blind
         self._inputs[:, batch.slots] = torch.stack([batch.ids, batch.positions, batch.see, blind]).int()
         with self.on_device():
@@ -74,6 +73,7 @@ class ModuleRunner(Runner):
         options = self.config.options
         num_pages = options.num_pages or 2 * options.max_num_reqs * -(-self.max_keys // options.page_size)
         self._inputs = torch.zeros(4, (num_pages + 1) * options.page_size, dtype=torch.int32)
+        self._swapped: dict[int, Tensor] = {}
         return num_pages
 
     def embed(self, ids: Tensor) -> Tensor:
@@ -95,6 +95,17 @@ class ModuleRunner(Runner):
     def close(self) -> None:
         vars(self).pop("_module", None)
         super().close()
+
+    def _move(self, work: Work) -> None:
+        if work.copies is not None:
+            self._inputs[:, work.copies[1]] = self._inputs[:, work.copies[0]]
+        for req_id, slots, is_out in work.swaps:
+            if slots is None:
+                self._swapped.pop(req_id, None)
+            elif is_out:
+                self._swapped[req_id] = self._inputs[:, slots]
+            else:
+                self._inputs[:, slots] = self._swapped.pop(req_id)
 
     def _texts(self, batch: Batch) -> Iterator[_Text]:
         """Of the requests that predict something."""
