@@ -35,12 +35,8 @@ class DLLMCache(Layerwise):
     def block_end(self, seq: Sequence, start: int) -> int:
         return seq.limit if seq.model.alignment == "shift" else super().block_end(seq, start)
 
-    def counts(self, seq: Sequence, block: Block) -> tuple[int, ...]:
-        """How many tokens each step of the block writes."""
-        size, steps = block.end - block.start, self.steps_per_block or self.block_size
-        if seq.model.alignment == "shift":
-            return schedule(size, self.steps or size)
-        return tuple(quota(size, steps, step) for step in range(steps))
+    def steps_of(self, seq: Sequence, block: Block) -> int:
+        return (self.steps if seq.model.alignment == "shift" else self.steps_per_block) or block.end - block.start
 
     def plan(self, seq: Sequence, state: Blocks) -> Forward:
         step, prompt, end = sum(block.steps for block in state.blocks), seq.prompt_len, seq.limit
@@ -63,8 +59,10 @@ class DLLMCache(Layerwise):
         return self.wants_as_published(seq, self.score)
 
     def denoise(self, seq: Sequence, block: Block, prediction: Prediction) -> None:
-        count = self.counts(seq, block)[block.steps]
+        size, steps = block.end - block.start, self.steps_of(seq, block)
+        is_shifted = seq.model.alignment == "shift"
+        count = schedule(size, steps)[block.steps] if is_shifted else quota(size, steps, block.steps)
         seq.accept(prediction, best(prediction, seq.masked(block.start, block.end), count, self.score), forced=True)
 
     def is_finished(self, seq: Sequence, block: Block) -> bool:
-        return block.steps == len(self.counts(seq, block))
+        return block.steps == self.steps_of(seq, block)
