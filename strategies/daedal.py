@@ -1,8 +1,9 @@
 """DAEDAL (github.com/Li-Jinsong/DAEDAL): an answer that starts short, and grows where the model asks for room."""
 
+import math
 from dataclasses import dataclass
 
-from diffulex import Forward, Need, Prediction, Sequence, Strategy, UsageError, Wants, option
+from diffulex import Drawn, Forward, Need, Prediction, Sequence, Strategy, UsageError, Wants, option
 from diffulex.samplers import above, best
 
 
@@ -31,6 +32,8 @@ class DAEDAL(Strategy[Stage]):
     def extent(self, seq: Sequence) -> int:
         if seq.eos_token_id is None:
             raise UsageError("The strategy daedal needs a tokenizer that has an EOS token.")
+        if seq.params.min_tokens or (seq.params.logit_bias or {}).get(seq.eos_token_id) == -math.inf:
+            raise UsageError("The strategy daedal writes the EOS itself, so it takes no min_tokens and no ban on it.")
         return seq.limit
 
     def start(self, seq: Sequence) -> Stage:
@@ -77,11 +80,11 @@ class DAEDAL(Strategy[Stage]):
                 seq.write(position, tokens[source], forced=not passed, drawn=drawn.get(source))
 
     def append(self, seq: Sequence, token: int, count: int) -> None:
-        """Add so many of the token at the answer's end, as far as they fit."""
+        """Add so many of the token at the answer's end, as far as they fit. They aren't drawn, but certain."""
         end = len(seq.tokens)
         seq.grow(min(end + count, seq.limit))
         for position in range(end, len(seq.tokens)):
-            seq.write(position, token, forced=True)
+            seq.write(position, token, forced=True, drawn=Drawn(token, 0.0, 0.0, [(token, 0.0)]))
 
     def preempt(self, seq: Sequence, state: Stage) -> None:
         """Every forward computes everything."""

@@ -257,7 +257,10 @@ class Sequence:
         """From the first distribution that knows the token: the strategy's word, this step's, or the last step's."""
         for drawn in (given, self._prediction.drawn.get(position), self._drawn_before.get(position)):
             if drawn is not None and (logprob := drawn.logprob_of(token)) is not None:
-                return Sample(token, self._step, logprob, drawn.entropy, dict(drawn.best[: self.params.logprobs]))
+                best = dict(drawn.best[: self.params.logprobs])
+                if -math.inf in best.values():  # fewer tokens were allowed than are to be listed
+                    best = {each: its for each, its in best.items() if its > -math.inf}
+                return Sample(token, self._step, logprob, drawn.entropy, best)
         return Sample(token, self._step, math.nan, math.nan, {})
 
     def _record(self, position: int, token: int, how: How) -> Write:

@@ -75,3 +75,15 @@ def test_the_penalty_lowers_the_left_neighbours_token_but_not_at_a_blocks_start(
 
     assert run(0.6) == [99] * 4
     assert run(3) == [99, 7, 99, 7]
+
+
+def test_banned_tokens_are_not_listed_among_the_best():
+    [output] = load("sdar").generate([[1, 2]], SamplingParams(0, 4, logprobs=3, allowed_token_ids=[50, 51]))
+    assert [set(best) for best in output.top_logprobs] == [{50, 51}] * 4
+
+
+@pytest.mark.filterwarnings("ignore:.*not trained for")
+@pytest.mark.parametrize("control", [{"min_tokens": 2}, {"logit_bias": {EOS: -math.inf}}])
+def test_a_strategy_that_writes_the_eos_itself_refuses_to_ban_it(control):
+    with pytest.raises(UsageError, match="daedal writes the EOS itself"):
+        load("llada").generate([[1, 2]], SamplingParams(decoding_strategy="daedal", **control))
