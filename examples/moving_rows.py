@@ -32,3 +32,7 @@ class MovingRows(BlockDiffusion):
     def apply(self, seq, state, prediction):
         state.blocks[-1].notes["has_deltas"] = len(state.uncached) == 1
         super().apply(seq, state, prediction)
+
+    def preempt(self, seq, state):  # the model has changed, so the deltas are gone
+        state.blocks[-1].notes["has_deltas"] = False
+        super().preempt(seq, state)

@@ -164,7 +164,7 @@ class ChatTemplate:
         return next((place for mark, place in places.items() if mark not in shown), None)
 
     def _lost_option(self, messages: Messages, options: ChatOptions, prompt: str) -> str | None:
-        if options.tools and self._try(messages, replace(options, tools=None)) == prompt:
+        if options.tools and self._try(messages, replace(options, tools=None, tool_choice="auto")) == prompt:
             return "tools"
         if options.documents and self._try(messages, replace(options, documents=None)) == prompt:
             return "documents"

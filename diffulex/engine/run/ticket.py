@@ -31,9 +31,9 @@ class Ticket:
         divergences: Tensor | None = None,
     ) -> None:
         self._sampled, self._seen, is_cuda = sampled, seen, sampled.rows.is_cuda
-        self._extras = [*sampled.hooks, *groups, torch.zeros(0, 2) if divergences is None else divergences]
+        self._extras = [*sampled.hooks, *groups, torch.zeros(0, 2).float() if divergences is None else divergences]
         values = [each.flatten() for each in self._extras if isinstance(each, Tensor) and each.numel()]
-        self._values = torch.cat(values).to("cpu", non_blocking=is_cuda) if values else torch.zeros(0)
+        self._values = torch.cat(values).to("cpu", non_blocking=is_cuda) if values else torch.zeros(0).float()
         self._rows = sampled.rows.to("cpu", non_blocking=is_cuda, copy=True)  # a graph would write them again
         self._done = torch.cuda.current_stream().record_event() if is_cuda else None
 
