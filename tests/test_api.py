@@ -203,7 +203,7 @@ def test_values_may_be_spelled_as_strings():
         ({"device": "cuda:99"}, "CUDA devices"),
         (
             {"decoding_strategy": "autoregressive"},
-            "predicts the next position. Valid choices: adablock, bd3lm, block, d2f",
+            "predicts the next position. Valid choices: adablock, bd3lm, block, d2_cache, d2f",
         ),
         ({"decoding_strategy": "diffusion_gemma"}, "need each other"),
         ({"decoding_strategy": "missing.py:X"}, "Cannot read the file"),

@@ -67,9 +67,9 @@ def test_a_strategys_file_given_as_a_group(bench):
 
 
 @pytest.mark.slow
-def test_a_sweep_says_when_its_aup_mixes_methods(bench):
+def test_a_sweep_gives_each_method_its_own_aup(bench):
     bench("-m", "strategy=block,multi_bd", "eval.dataset_limit=1", "eval.max_tokens=4")
-    assert "strategy is no number, so each AUP mixes different methods" in bench.out
+    assert all(f"at strategy={name} " in bench.out for name in ("block", "multi_bd")) and bench.out.count("AUP") == 2
 
 
 @pytest.mark.slow

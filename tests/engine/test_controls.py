@@ -82,7 +82,6 @@ def test_banned_tokens_are_not_listed_among_the_best():
     assert [set(best) for best in output.top_logprobs] == [{50, 51}] * 4
 
 
-@pytest.mark.filterwarnings("ignore:.*not trained for")
 @pytest.mark.parametrize("control", [{"min_tokens": 2}, {"logit_bias": {EOS: -math.inf}}])
 def test_a_strategy_that_writes_the_eos_itself_refuses_to_ban_it(control):
     with pytest.raises(UsageError, match="daedal writes the EOS itself"):

@@ -140,4 +140,5 @@ def test_the_launches_do_not_grow_with_the_requests_and_none_waits():
             constrain(logits, 0, chains, np.array([Settings(1.0)] * len(logits), SETTINGS))
         return counted.counts["launches"], counted.counts["syncs"]
 
+    tally(2)  # sends the automata, which then stay
     assert tally(2) == tally(16) and tally(2)[0] > 0 == tally(2)[1]

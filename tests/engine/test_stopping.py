@@ -18,7 +18,7 @@ DECODE = functools.partial(TOKENIZER.decode, skip_special_tokens=False)
 
 def run(tokens, rng=None, watched=True, **settings):
     params, output = SamplingParams(**settings), Output(0, 0)
-    seq = SimpleNamespace(stop_ids={EOS}, params=params, prompt_len=0, limit=params.max_tokens)
+    seq = SimpleNamespace(stop_ids={EOS}, params=params, prompt_len=0, holes=[], limit=params.max_tokens)
     seq.model, seq.writable = SimpleNamespace(stop_texts=()), range
     stopper, reason, rest = Stopper(seq, output, DECODE, watched), None, list(tokens)
     while rest and reason is None:

@@ -93,6 +93,7 @@ def compile_instead_of_launching(capability):
             loops = inner_loops(kernel.asm["cubin"])
             report["loops"] = [len(body) for body in loops]
             report["opcodes"] = sorted({re.sub(r"^@\S+ ", "", text).split()[0] for body in loops for text in body})
+            report["stores"] = sum(bool(re.search(r"\bSTS", text)) for body in loops for text in body)
             report |= {
                 "threads": 32 * kernel.metadata.num_warps,
                 "case": CASE[0] if options.get("KIND") != "bfloat16" else None,

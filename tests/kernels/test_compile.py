@@ -61,5 +61,7 @@ def check_instructions(kernels, slack):
         [loop], opcodes = kernel["loops"], " ".join(kernel["opcodes"])
         each = loop * kernel["threads"] / (kernel["HEIGHT"] * kernel["DEPTH"])
         assert round(each, 1) <= INSTRUCTIONS[kernel["case"]] + slack, kernel
-        assert "GMMA" in opcodes and not re.search(r"I2F|\bSTS|FTZ", opcodes), kernel  # FTZ would zero integers
+        assert "GMMA" in opcodes and not re.search(r"I2F|FTZ", opcodes), kernel  # FTZ would zero integers
+        # A group's scales and zero points pass through shared memory. A thread's weights would take eight stores.
+        assert kernel["stores"] <= 3 * (kernel["KIND"] == "int4"), kernel
         assert ("E4M3" in opcodes) == (kernel["KIND"] == "fp8"), kernel

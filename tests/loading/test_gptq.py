@@ -142,7 +142,7 @@ def test_biases_and_shared_experts_in_activation_order(tmp_path, name):
     edit_tensors(packed / "model.safetensors", {key.replace("_scale", "_g_idx"): each for key, each in orders.items()})
     assert_same_logits(packed, recovered, "c")
     if name == "llada2":  # Triton would run it as one more expert, in the others' order.
-        assert load(packed).layers[-1].mlp._shared_as_expert() is None
+        assert load(packed).layers[-1].mlp.shared_as_expert() is None
 
 
 def test_a_checkpoint_as_autogptq_used_to_save_it(tmp_path):

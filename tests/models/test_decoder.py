@@ -68,7 +68,9 @@ def test_a_forward_reads_no_values_on_the_host(name, tmp_path):
         norm=lambda x, weight, eps: x,
         add_norm=lambda x, residual, weight, eps: (x + residual, x + residual),
         act_mul=lambda gate_up, activation: gate_up.chunk(2, -1)[0],
-        experts=lambda x, experts, chosen, weights: x,
+        product_in_float32=lambda x, matrix: x.new_empty(len(x), matrix.outputs),
+        route=lambda logits, routing, bias=None, gains=None: logits.topk(2)[::-1],
+        experts=lambda x, experts, chosen, weights, shared: x,
         rotation=lambda positions, frequencies, scale: None,
     )
     weights = Weights(Noise(), torch.device("meta"), torch.float32, Shard())

@@ -36,13 +36,19 @@ def compiled(**pattern):
 
 
 def random_match(automaton, rng):
-    """Each step picks a next state first, so that a closing quote is as likely as all letters."""
-    state, text = START, b""
+    """Each step picks a next state first, so that a closing quote is as likely as all letters. Most head for a match."""
+    state, text, distance = START, b"", np.where(automaton.accepts, 0, np.inf)
+    sources, ends = automaton.pairs
+    while np.isinf(distance[START]) or (distance[ends] + 1 < distance[sources]).any():
+        np.minimum.at(distance, sources, distance[ends] + 1)
     while True:
         targets = automaton.moves[automaton.classes[:256], state]
         if automaton.accepts[state] and (not targets.any() or rng.random() < 0.4):
             return text.decode()
-        state = rng.choice(np.unique(targets[targets > 0]).tolist())
+        open_states = np.unique(targets[targets > 0])
+        if rng.random() < 0.5 + len(text) / 400:
+            open_states = open_states[distance[open_states] == distance[open_states].min()]
+        state = rng.choice(open_states.tolist())
         text += bytes([rng.choice(np.flatnonzero(targets == state).tolist())])
 
 

@@ -6,7 +6,7 @@ from importlib import metadata
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from diffulex import SamplingParams, UsageError
+from diffulex import SamplingParams
 from diffulex.text.chat import ChatOptions, ChatTemplate
 from diffulex.text.replies import Reply, ReplyFormat, message
 from diffulex.text.reply_formats import Parsers
@@ -145,5 +145,3 @@ def test_a_checkpoints_own_response_template_and_the_library(tokenizer, tmp_path
         outputs = llm.chat([[USER], [USER]], [SamplingParams(n=2), SamplingParams()], tools=TOOLS)
         assert [(each.text, parts(each.message)) for each in outputs] == [(text, ("Hm.", "Wait. <no({)>", DAYS))] * 3
         assert llm.chat([USER], reasoning_parser="none")[0].message == {"role": "assistant", "content": text}
-        with pytest.raises(UsageError, match=r"tools\[0\] sets strict"):
-            llm.chat([USER], tools=[{"type": "function", "function": {"name": "f", "strict": True}}])

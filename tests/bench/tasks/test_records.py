@@ -33,4 +33,4 @@ def test_each_question_has_its_own_schema_unless_the_config_gives_one(bench):
 
     assert [summary(run(f"task={name}"))["accuracy"] for name in ("json", "json_unconstrained")] == [1, 0]
     fixed = run("task=json", "eval.structured_outputs={regex: 'x+'}", "eval.min_tokens=3", "eval.logit_bias={318: 100}")
-    assert [sample["text"] for sample in samples(fixed)] == ["xxx"] * 2
+    assert [sample["response"] for sample in samples(fixed)] == ["xxx"] * 2

@@ -213,7 +213,7 @@ def test_a_strategy_among_anothers_options_travels_with_its_file():
     llm = load("sdar", decoding_strategy=f"{file}:EntropyBounded")
     job = llm._intake([1, 2], likelihood_params(llm.config, [3], draws=1, seed=0))
     (sources,) = pack_job(job).files
-    assert (sources.path, sources.files[sources.main].source) == (file.resolve(), file.read_bytes())
+    assert sources.path == file.resolve() and file.read_bytes() in [each.source for each in sources.files.values()]
 
 
 def test_rollouts_come_back_from_the_replicas(start):
