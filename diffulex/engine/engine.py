@@ -81,9 +81,9 @@ class Engine:
         outputs = [request.output for request in steps]
         is_prefill = 0 in [output.nfe for output in outputs]
         if steps:
-            manifest = Manifest(steps, self.sampler)
-            work = manifest.work(self._planes, self.config.options.page_size, self.num_pages, self.scheduler.copies)
-            work.swaps, work.is_eager = self.scheduler.swaps, self.runner.is_altered
+            manifest, moves = Manifest(steps, self.sampler), (self.scheduler.copies, self.scheduler.swaps)
+            work = manifest.work(self._planes, self.config.options.page_size, self.num_pages, *moves)
+            work.is_eager = self.runner.is_altered
             manifest.deliver(self.runner.launch(work).wait())
             self.scheduler.advance()
             self._totals.steps += 1

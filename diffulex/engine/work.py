@@ -82,7 +82,7 @@ class Ask(NamedTuple):
     attentions: frozenset[int]
 
 
-class Group(NamedTuple):
+class StageGroup(NamedTuple):
     """The requests whose layer stages have the same function and arguments."""
 
     kind: type
@@ -97,7 +97,7 @@ class Group(NamedTuple):
 class Layers(NamedTuple):
     """The layer stages of a launch."""
 
-    groups: list[Group]
+    groups: list[StageGroup]
     reuse: dict[str, Tensor]
     """Under `FreshRows`: the `rows` of its spans, their deltas' `places`, and those rows that may be `idle`."""
     fresh: int
@@ -166,7 +166,7 @@ class Work:
     """They follow the copies, in this order."""
     soft: Soft | None = None
     layers: Layers = NO_LAYERS
-    staged: list[range] = field(default_factory=list)
+    logit_runs: list[range] = field(default_factory=list)
     """In rising order, the runs of predictions whose logits pass through stages. A stage sees each run whole."""
     hooks: list[Hooked] = field(default_factory=list)
     biased: list[Biased] = field(default_factory=list)

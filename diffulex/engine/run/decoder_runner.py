@@ -79,7 +79,7 @@ class DecoderRunner(Runner):
             ran = graphs.forward(batch, work.layers, bool(self.slots)) if graphs else self._eagerly(work)
             adapted = self.model.head.is_adapted
             adapters = batch.adapters[batch.wanted] if adapted and batch.adapters is not None else None
-            sampled = graphs.sample(work.table, adapters, adapted) if graphs and not work.staged else None
+            sampled = graphs.sample(work.table, adapters, adapted) if graphs and not work.logit_runs else None
             adapters = None if adapters is None else upload(adapters, self.device)
             sampled = sampled or head.run(ran.hidden, work, adapters)
             divergences = self._divergences(work, head, ran.hidden, adapters)

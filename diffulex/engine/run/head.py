@@ -55,11 +55,11 @@ class Head:
         """The rows in `soft` get their expected embeddings. Without `work` there are no stages."""
         results, values = list[Tensor](), list[Tensor | Exception]()
         embeddings = hidden.new_empty(len(hidden), self.model.hidden_size) if soft else None
-        for start, end, is_staged in self._chunks(hidden, work.staged if work else ()):
+        for start, end, is_changed in self._chunks(hidden, work.logit_runs if work else ()):
             logits = self.logits(hidden[start:end], None if adapters is None else adapters[start:end]).contiguous()
             first, last = max(start, soft.start), min(end, soft.stop)
             odds = None
-            if is_staged:
+            if is_changed:
                 assert work is not None
                 logits = logits.float()
                 values += [_hooked(logits, start, each) for each in work.hooks if start <= each.rows.start < end]
@@ -93,16 +93,16 @@ class Head:
             found.append(torch.stack([kl, p.argmax(1) == q.argmax(1)], 1))
         return torch.cat(found)
 
-    def _chunks(self, hidden: Tensor, staged: Sequence[range]) -> Iterator[tuple[int, int, bool]]:
+    def _chunks(self, hidden: Tensor, runs: Sequence[range]) -> Iterator[tuple[int, int, bool]]:
         """The rows before the first run in near-equal parts, since a small remainder would read the head for little."""
-        start = staged[0].start if staged else len(hidden)
+        start = runs[0].start if runs else len(hidden)
         parts = -(-start // max(1, CHUNK_ELEMENTS[hidden.device.type] // self.model.vocab_size))
         yield from ((start * part // parts, start * (part + 1) // parts, False) for part in range(parts))
-        for run in staged[1:]:
+        for run in runs[1:]:
             if (run.stop - start) * self.model.vocab_size > _STAGED_ELEMENTS:
                 yield start, run.start, True
                 start = run.start
-        if staged:
+        if runs:
             yield start, len(hidden), True
 
 

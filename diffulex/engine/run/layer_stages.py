@@ -12,7 +12,7 @@ from diffulex.contract.errors import StrategyError
 from diffulex.contract.layers import FoldedAttention, FreshRows, KeptKeys
 from diffulex.engine.run.attention_weights import attention_weights
 from diffulex.engine.run.probe import Probe
-from diffulex.engine.work import Group, Layers, Seen
+from diffulex.engine.work import Layers, Seen, StageGroup
 from diffulex.kernels import Attention, HeadNorms, Pool, Rotation
 from diffulex.kernels.batch import Batch
 from diffulex.models.decoder import Decoder, Stream
@@ -107,7 +107,7 @@ class _Stages(Attention):
             self._keep(layer, queries, group)
         return mixed
 
-    def folded(self, group: Group) -> Tensor:
+    def folded(self, group: StageGroup) -> Tensor:
         """After the forward: [requests, positions]."""
         positions, values = group.tables["positions"], (group.tables["keys"] >= 0).float()
         is_idle = F.pad(values, (0, 1)).scatter_(1, positions % (values.shape[1] + 1), 0)[:, :-1] > 0
@@ -116,7 +116,7 @@ class _Stages(Attention):
             values = self._call(group, values.shape, values, spread + values.where(is_idle, 0))
         return values
 
-    def _keep(self, layer: int, queries: Tensor, group: Group) -> None:
+    def _keep(self, layer: int, queries: Tensor, group: StageGroup) -> None:
         rows, keys, shape = group.tables["queries"], group.tables["keys"], self._pool.shapes[layer]
         is_real, slots = (rows >= 0)[..., None, None], self._or_scratch(keys)
         mean = queries[rows].float().where(is_real, 0).sum(1) / is_real.sum(1).clamp(min=1)
@@ -126,7 +126,7 @@ class _Stages(Attention):
         sources = slots.gather(1, _ranked(scores, keys)[:, : targets.shape[1]])
         self._pool.put(layer, self._or_scratch(targets).flatten(), self._pool.take(layer, sources.flatten()))
 
-    def _call(self, group: Group, shape: torch.Size, *tensors: Tensor) -> Tensor:
+    def _call(self, group: StageGroup, shape: torch.Size, *tensors: Tensor) -> Tensor:
         """Only rank 0 has the user's function, and the others take its result."""
         result = tensors[0].new_zeros(shape)
         try:
@@ -151,7 +151,7 @@ class _Stages(Attention):
     def _mean_over_heads(self, layer: int, total: Tensor) -> Tensor:
         return self._model.shard.sum(total.contiguous()) / self._model.architecture.layers[layer].attention.heads
 
-    def _groups(self, kind: type) -> list[Group]:
+    def _groups(self, kind: type) -> list[StageGroup]:
         return [group for group in self._work.groups if group.kind is kind]
 
     def _or_scratch(self, slots: Tensor) -> Tensor:

@@ -31,6 +31,7 @@ class Controls:
 
 
 def controls_of(seq: Sequence) -> Controls | None:
+    """None if there are none. It refuses any of the request's ids that is outside the vocabulary."""
     params, size = seq.params, seq.model.vocab_size
     for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
         if strays := [token for token in getattr(params, name) or () if not 0 <= token < size]:

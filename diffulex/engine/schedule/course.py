@@ -56,7 +56,7 @@ class Step:
 
 
 class Course:
-    """The only caller of the strategy. Whatever the strategy raises comes through."""
+    """It alone calls the strategy for a request that is under way. Whatever the strategy raises comes through."""
 
     def __init__(self, job: Job, shift: int, slots: AdapterSlots) -> None:
         self.seq, self.strategy = job.seq, job.strategy
@@ -87,6 +87,9 @@ class Course:
         self._outline: object = None
         """Of the last plan, if one with the same may keep its step."""
         self._seed: int | None = None
+
+    def start(self) -> None:
+        self.state = self.strategy.start(self.seq)
 
     def plan(self) -> Step:
         """All that is left of the strategy's present plan."""
@@ -162,7 +165,7 @@ class Course:
         self._outline, self._is_planned = None, False
         self.remembered = {name: set() for name in self.remembered}
 
-    def preempt(self) -> None:
+    def replay(self) -> None:
         self.strategy.preempt(self.seq, self.state)
 
     def next_start(self) -> int:

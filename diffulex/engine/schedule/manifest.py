@@ -13,7 +13,7 @@ from diffulex.engine.schedule import staging
 from diffulex.engine.schedule.course import NotFiniteError, Step
 from diffulex.engine.schedule.flatten import flatten, slots_of
 from diffulex.engine.schedule.request import Request
-from diffulex.engine.work import Hooked, Results, Work
+from diffulex.engine.work import Hooked, Results, Swap, Work
 from diffulex.kernels.sampling import RESULTS
 from diffulex.samplers.sampler import Sampler
 
@@ -34,7 +34,9 @@ class Manifest:
         self._hooked, self._asking, self._recalling, self._comparing = (list[Step]() for _ in range(4))
         self._groups: list[list[Step]] = []
 
-    def work(self, planes: Planes, page_size: int, scratch_page: int, copies: dict[int, int]) -> Work:
+    def work(
+        self, planes: Planes, page_size: int, scratch_page: int, copies: dict[int, int], swaps: list[Swap]
+    ) -> Work:
         """`copies` maps a K/V slot to the one that it is to be copied from."""
         pages = [request.pages for request, step in self._pairs for _ in step.spans]
         batch, positions, soft = flatten(self._spans, pages, page_size, scratch_page)
@@ -43,7 +45,7 @@ class Manifest:
             for span in step.spans:
                 if span.draw:
                     span.draw.seed = seed
-        work = Work(batch, self._sampler.table(self._draws, positions), soft=soft)
+        work = Work(batch, self._sampler.table(self._draws, positions), soft=soft, swaps=swaps)
         if copies:
             work.copies = torch.tensor([[*copies.values()], [*copies]])
         if any([request.collector or step.has_stages for request, step in self._pairs]):  # noqa: C419
@@ -107,7 +109,7 @@ class Manifest:
 
     def _add_logit_stages(self, work: Work, step: Step, rows: range) -> None:
         forward, course = step.forward, step.course
-        work.staged.append(rows)
+        work.logit_runs.append(rows)
         if forward.hook is not None:
             self._hooked.append(step)
             work.hooks.append(Hooked(forward.hook, rows, len(step.spans[0].predict)))

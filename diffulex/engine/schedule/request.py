@@ -47,7 +47,7 @@ class Request:
             self.fail(job.error)
             return
         try:
-            self.course.state = job.strategy.start(job.seq)
+            self.course.start()
         except Exception as error:
             self.fail(self._blame(error))
 
@@ -92,13 +92,13 @@ class Request:
             self._update_draft()
         return kept
 
-    def preempt(self) -> None:
-        """The K/V are lost. The scheduler has taken the pages back."""
+    def replay(self) -> None:
+        """The scheduler has taken the pages back and the K/V are lost, so have the strategy plan them again."""
         self.prefix.clear()
         try:
             if self.collector is not None:
                 self.collector.preempt(self.course.next_start())
-            self.course.preempt()
+            self.course.replay()
         except Exception as error:
             self.fail(self._blame(error))
 

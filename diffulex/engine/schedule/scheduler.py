@@ -111,7 +111,7 @@ class Scheduler:
         self._outdated = set(self.running)
         for request in [*self._swapped]:
             self._release(request)
-            request.preempt()
+            request.replay()
 
     def preempt(self, request: Request, may_swap: bool = True) -> None:
         request.output.preemptions += 1
@@ -124,7 +124,7 @@ class Scheduler:
         self._unseat(request, keeps_kv=keeps)
         self.waiting.add(request, in_front=True)
         if not keeps:
-            request.preempt()
+            request.replay()
 
     def retire(self, request: Request) -> None:
         """Take back the pages of a request that has ended, wherever it was."""

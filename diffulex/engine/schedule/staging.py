@@ -13,7 +13,7 @@ from diffulex.engine.planes import Planes
 from diffulex.engine.schedule.course import Step
 from diffulex.engine.schedule.flatten import slots_of
 from diffulex.engine.schedule.request import Request
-from diffulex.engine.work import Group, Layers
+from diffulex.engine.work import Layers, StageGroup
 
 
 class Placed(NamedTuple):
@@ -52,7 +52,7 @@ def gather(
         if tables and stage is not None:
             members[type(stage), stage.function, stage.arguments, size].append((each.step, tables))
     groups = [
-        Group(key[0], hash(key), key[1], key[2], {name: _padded([t[name] for _, t in its]) for name in its[0][1]})
+        StageGroup(key[0], hash(key), key[1], key[2], {name: _padded([t[name] for _, t in its]) for name in its[0][1]})
         for key, its in members.items()
     ]
     joined = {"rows": reusing, "places": places, "idle": idle} if reusing else {}
