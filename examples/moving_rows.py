@@ -19,10 +19,15 @@ class MovingRows(BlockDiffusion):
 
     share: float = option(0.5, "The share of a block that each layer recomputes.", low=0, high=1)
 
+    def is_exact(self, seq, state):
+        """While the forward stores earlier blocks, or a shifted model runs the row before the block again."""
+        reads_back = seq.model.alignment == "shift" and seq.first_masked == state.blocks[-1].start
+        return len(state.uncached) > 1 or reads_back
+
     def plan(self, seq, state):
         plan, block = super().plan(seq, state), state.blocks[-1]
         rows = range(block.start, block.end)
-        if len(state.uncached) > 1:  # this forward also stores earlier blocks, which must be exact
+        if self.is_exact(seq, state):
             return plan
         if not block.notes.get("has_deltas"):
             return replace(plan, layers=FreshRows(always=rows))
@@ -30,7 +35,7 @@ class MovingRows(BlockDiffusion):
         return replace(plan, layers=FreshRows(always=range(0), among=rows, count=count, function=movement))
 
     def apply(self, seq, state, prediction):
-        state.blocks[-1].notes["has_deltas"] = len(state.uncached) == 1
+        state.blocks[-1].notes["has_deltas"] = not self.is_exact(seq, state)
         super().apply(seq, state, prediction)
 
     def preempt(self, seq, state):  # the model has changed, so the deltas are gone

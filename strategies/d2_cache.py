@@ -24,7 +24,7 @@ class D2Cache(Layerwise):
     accept_threshold: float | None = option(None, "Also write the tokens whose score reaches this.", low=0, high=1)
     mask_rows: int = option(32, "Masks that each step computes.", low=1)
     rollout_share: float = option(0.1, "The share of the attention whose rows are computed too.", low=0, high=1)
-    certainty_sigma: float = option(10.0, "How far a known token makes its neighbours certain.", low=0.01)
+    certainty_sigma: float = option(10.0, "How far a known token makes its neighbours certain.", low=0.01, high=1e6)
     certainty_order: bool = option(True, "Score a token by its certainty as well as its confidence.")
     gap_width: int = option(0, "Rows that are at most so far apart are joined by those between them.", low=0)
 

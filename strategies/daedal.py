@@ -24,7 +24,7 @@ class DAEDAL(Strategy[Stage]):
     block_size: int = option(32, "Positions in a block.", low=1)
     accept_threshold: float = option(0.9, "Write the tokens whose confidence passes this.", low=0, high=1)
     insert_threshold: float = option(0.1, "A mask whose confidence is below this may become several.", low=0, high=1)
-    expansion_size: int = option(8, "Masks that the answer grows by, or that one mask becomes.", low=1)
+    expansion_size: int = option(8, "Masks that the answer grows by, or that one mask becomes.", low=1, high=1024)
     eos_window: int = option(32, "How many predicted EOS tokens the EOS confidence is the mean of.", low=2)
     eos_threshold: float = option(0.5, "At first the answer grows while the EOS confidence is below this.", low=0)
     insert_eos_threshold: float = option(0.9, "Masks are inserted only while the EOS confidence is below this.", low=0)

@@ -36,6 +36,7 @@ class DLLMCache(Layerwise):
         return seq.limit if seq.model.alignment == "shift" else super().block_end(seq, start)
 
     def steps_of(self, seq: Sequence, block: Block) -> int:
+        """How many steps the block takes."""
         return (self.steps if seq.model.alignment == "shift" else self.steps_per_block) or block.end - block.start
 
     def plan(self, seq: Sequence, state: Blocks) -> Forward:

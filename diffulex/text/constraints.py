@@ -26,7 +26,7 @@ def automaton_of(tokenizer: Any, model: ModelFacts, params: SamplingParams, has_
         if tokenizer not in _compilers:
             _compilers[tokenizer] = _compiler(tokenizer, model.num_tokens)
     allowed, ends = params.allowed_token_ids, params.stop_ids(model, has_holes)
-    banned = {token for token, bias in (params.logit_bias or {}).items() if bias == -float("inf")}
+    banned: set[int | None] = {token for token, bias in (params.logit_bias or {}).items() if bias == -float("inf")}
     banned |= {model.mask_token_id} | ({*range(model.num_tokens)}.difference(allowed) if allowed else set())
     banned |= {token for token in ends if token >= model.num_tokens}
     found = _compilers[tokenizer](json.dumps(params.structured_outputs), frozenset(banned), ends)

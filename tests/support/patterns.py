@@ -36,7 +36,7 @@ def compiled(**pattern):
 
 
 def random_match(automaton, rng):
-    """Each step picks a next state first, so that a closing quote is as likely as all letters. Most head for a match."""
+    """Each step picks a next state first, so a closing quote is as likely as all letters. Most head for a match."""
     state, text, distance = START, b"", np.where(automaton.accepts, 0, np.inf)
     sources, ends = automaton.pairs
     while np.isinf(distance[START]) or (distance[ends] + 1 < distance[sources]).any():
