@@ -20,7 +20,9 @@ class Edit(Editing):
     edit_threshold: float = option(0.9, "Replace a token when another's confidence passes this.", low=0, high=1)
     max_post_edit_steps: int = option(16, "Most steps for a block after its last mask is filled.", low=0, high=1024)
     min_tokens_per_step: int = option(1, "Masks that a step fills at the least.", low=1)
-    penalty_lambda: float = option(0.0, "Lower each position's logit for the token to its left by this.", low=0)
+    penalty_lambda: float = option(
+        0.0, "Lower each position's logit for the token to its left by this.", low=0, high=100
+    )
 
     def plan(self, seq: Sequence, state: Blocks) -> Forward:
         forward, start = super().plan(seq, state), state.blocks[-1].start
