@@ -10,6 +10,7 @@ import torch
 from diffulex.config import Config
 from diffulex.contract.errors import UsageError
 from diffulex.contract.outputs import Output, Stats
+from diffulex.engine.garbage import uncollected
 from diffulex.engine.planes import Planes
 from diffulex.engine.run.keeper import Change, Commit, Forget, Keeper, Sleep, Update
 from diffulex.engine.run.runner import Runner
@@ -84,8 +85,10 @@ class Engine:
             manifest, moves = Manifest(steps, self.sampler), (self.scheduler.copies, self.scheduler.swaps)
             work = manifest.work(self._planes, self.config.options.page_size, self.num_pages, *moves)
             work.is_eager = self.runner.is_altered
-            manifest.deliver(self.runner.launch(work).wait())
-            self.scheduler.advance()
+            results = self.runner.launch(work).wait()
+            with uncollected():  # thousands of objects live just so long, and would bring on collections of 0.1 s
+                manifest.deliver(results)
+                self.scheduler.advance()
             self._totals.steps += 1
         seconds = time.perf_counter() - began
         for output in outputs:

@@ -1,15 +1,14 @@
 """Records a function's work as a CUDA graph."""
 
-import contextlib
 import functools
-import gc
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 
 from diffulex.contract.errors import UsageError
+from diffulex.engine.garbage import uncollected
 
 Recorder = Callable[[Callable[[], object]], Callable[[], object]]
 """Records the device work of a function, and returns a function that replays it."""
@@ -54,23 +53,12 @@ def cuda_recorder() -> Recorder:
         with torch.cuda.stream(stream):
             run()
         graph = torch.cuda.CUDAGraph()
-        with _uncollected(), torch.cuda.graph(graph, pool=memory, stream=stream, capture_error_mode="thread_local"):
+        # Collecting a forgotten engine would destroy its graphs, which CUDA forbids during a recording.
+        with uncollected(), torch.cuda.graph(graph, pool=memory, stream=stream, capture_error_mode="thread_local"):
             run()
         return functools.partial(_replay, graph, run, lease)
 
     return record
-
-
-@contextlib.contextmanager
-def _uncollected() -> Iterator[None]:
-    """Collecting a forgotten engine would destroy its graphs, which CUDA forbids during a recording."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _replay(graph: torch.cuda.CUDAGraph, *kept_alive: object) -> None:
