@@ -26,24 +26,50 @@ typedef struct {
 INLINE long per_word(long type) { return type >= U4 ? 8 : 4 / size_of(type); }
 INLINE long lines_for(long unit) { return unit == BYTES ? 2 : 1; }
 
+/* Every other lane of two vectors, from lane `first` on. */
+INLINE words alternate(words a, words b, const int first) {
+    words lanes;
+    UNROLLED for (int j = 0; j < LANES; j++) lanes[j] = 2 * j + first;
+    return __builtin_shuffle(a, b, lanes);
+}
+
+INLINE words greater(words a, words b) { return (a & (a > b)) | (b & ~(a > b)); }
+
+/* Lane i is the sum or the greatest of all lanes of v[i]. Reducing each on its own takes several times as long. */
+INLINE words reduced(words v[LANES], const int is_sum) {
+    UNROLLED for (int n = LANES / 2; n; n /= 2) UNROLLED for (int i = 0; i < n; i++) {
+        const words even = alternate(v[2 * i], v[2 * i + 1], 0), odd = alternate(v[2 * i], v[2 * i + 1], 1);
+        if (is_sum) v[i] = even + odd;
+        else v[i] = greater(even, odd);
+    }
+    return v[0];
+}
+
 /* Rounds n floats, and zeros after them up to a whole group. AVX2 adds two neighbours' products in 16 bits, so their
  * sum must fit a byte too. That costs normal values a third of a bit, and little beside an outlier. */
 static void round_groups(Rounded *restrict out, const float *restrict x, long n) {
-    for (long group = 0; group < CEIL(n, 4 * GROUP); group++, x += 4 * GROUP) {
-        float room[4 * GROUP], pairs[2 * GROUP];
-        const long left = n - group * 4 * GROUP;
-        const float *in = left < 4 * GROUP ? memcpy(memset(room, 0, sizeof room), x, 4 * left) : x;
-        for (long j = 0; j < 2 * GROUP; j++) pairs[j] = in[2 * j] + in[2 * j + 1];
-        const float peak = MAX(peak_of(in, 4 * GROUP), peak_of(pairs, 2 * GROUP));
-        const float scale = MAX(1e-30f, peak) / 127, factor = 1 / scale;
-        signed char *codes = (signed char *)(out->codes + group * GROUP);
-        int total = 0;
-#pragma omp simd reduction(+ : total)
-        for (long j = 0; j < 4 * GROUP; j++) {
-            const int code = rounded(in[j] * factor);
-            codes[j] = code, total += code;
+    enum { SIZE = 4 * GROUP, VECTORS = SIZE / LANES, MAGNITUDE = 0x7fffffff }; /* Compared as bits, a NaN wins. */
+    float room[4 * CHUNK];
+    if (n % SIZE) x = memcpy(memset(room, 0, sizeof room), x, 4 * n);
+    for (long first = 0; first < CEIL(n, SIZE); first += LANES) {
+        const long count = MIN(LANES, CEIL(n, SIZE) - first);
+        const words *in = (const words *)x + first * VECTORS;
+        words each[LANES] = {0};
+        for (long group = 0; group < count; group++) UNROLLED for (int i = 0; i < VECTORS; i += 2) {
+            const words a = in[group * VECTORS + i], b = in[group * VECTORS + i + 1];
+            const words pairs = (words)((vector)alternate(a, b, 0) + (vector)alternate(a, b, 1));
+            each[group] = greater(greater(each[group], pairs & MAGNITUDE), greater(a & MAGNITUDE, b & MAGNITUDE));
         }
-        out->scales[group] = scale, out->starts[group] = -128 * total;
+        const vector scales = (vector)greater(reduced(each, 0), (words)((vector){0} + 1e-30f)) / 127;
+        const vector factors = 1 / scales;
+        for (long group = 0; group < count; group++) {
+            int codes[SIZE];
+            for (int j = 0; j < SIZE; j++) codes[j] = rounded(x[(first + group) * SIZE + j] * factors[group]);
+            for (int j = 0; j < SIZE; j++) ((signed char *)out->codes)[(first + group) * SIZE + j] = codes[j];
+            each[group] = (words){0};
+            UNROLLED for (int i = 0; i < VECTORS; i++) each[group] += ((words *)codes)[i];
+        }
+        *(vector *)(out->scales + first) = scales, *(words *)(out->starts + first) = -128 * reduced(each, 1);
     }
 }
 
