@@ -12,6 +12,7 @@ from typing import Any
 import griffe
 
 from diffulex import Diffulex, Strategy
+from diffulex.bench.config.settings import EvalOptions
 from diffulex.contract.engine_options import EngineOptions
 from diffulex.contract.facts import ModelFacts
 from diffulex.contract.options import Option, options_of
@@ -196,6 +197,8 @@ def blocks() -> Iterator[str]:
             else:
                 yield signature(node, name) if node.is_function else f"```python\n{name} = {node.value}\n```"
                 yield prose(node)
+    yield from ("## Eval options", "The keys of a [benchmark's](cookbook/benchmark.md) `eval:` section.")
+    yield from option_table(EvalOptions)
 
 
 def render() -> str:

@@ -62,7 +62,9 @@ def test_the_reference_is_current_and_complete():
 def test_the_attention_map(tmp_path, monkeypatch):
     pytest.importorskip("matplotlib")
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(blocks("cookbook/attention-maps.md", "python")), names := {})
+    exec(*blocks("cookbook/attention-maps.md", "python"), shown := {})
+    names = runpy.run_path(str(ROOT / "examples" / "attention_map.py"))
+    assert shown["output"].token_ids == names["output"].token_ids
     assert (tmp_path / "attention.png").exists() and names["states"].shape == (16, 128)
 
 

@@ -61,11 +61,9 @@ SHORT = {"temperature": 0, "max_tokens": 8, "ignore_eos": True, "trace": True}
 
 
 @pytest.fixture(scope="module")
-def example(tmp_path_factory):
-    """Runs a class of the guide's last section, and requires the same writes when it is preempted and speculating."""
-    section = (ROOT / "docs/cookbook/new-strategy.md").read_text().partition("## Beyond one plain forward")[2]
-    file, llm = tmp_path_factory.mktemp("guide") / "guide.py", load("llada", page_size=4)
-    file.write_text("\n".join(re.findall(r"```python\n(.*?)```", section, re.DOTALL)))
+def example():
+    """Runs a class of the tour, and requires the same writes when it is preempted and speculating."""
+    file, llm = ROOT / "examples" / "tour.py", load("llada", page_size=4)
 
     def run(name, prompt=IDS, **options):
         chosen = {"decoding_strategy": f"{file}:{name}", "decoding_options": options, **SHORT}

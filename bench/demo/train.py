@@ -1,4 +1,13 @@
-"""Train the bundled model from scratch: `python -m diffulex.bench.demo.train`."""
+"""Train the bundled model from scratch: `python -m diffulex.bench.demo.train --output diffulex/demo`.
+
+The defaults produced the bundled weights, in 21 minutes on one core of an AMD EPYC with torch 2.13. Another CPU or
+torch version may round differently and give different weights.
+
+Training takes 2,200 batches of 24 generated problems, with Muon for the layers' matrices and AdamW for the rest. The
+loss is the cross-entropy of masked answer tokens. Attention is block-causal from position 0, the prompt is never
+masked, and EOS fills the last block. A noisy block sees clean text before it, or sometimes one more noisy block, as
+it does under `multi_bd`.
+"""
 
 import argparse
 import json

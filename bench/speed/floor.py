@@ -1,4 +1,8 @@
-"""The floor: the engine's products with its weights and nothing else, each in the fastest form that we know."""
+"""The floor: the engine's products with its weights and nothing else, each in the fastest form that we know.
+
+Each product runs on a ring of up to 128 MiB of weights, in the fastest of BLAS, oneDNN and our kernels. One call may
+take the whole ring, experts get even shares of the rows, and oneDNN gets its int8 rows for free.
+"""
 
 import contextlib
 import copy

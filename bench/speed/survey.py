@@ -1,4 +1,9 @@
-"""One step of each large shape, beside its floor and with where its time goes: what to know first of a new card."""
+"""One step of each large shape, beside its floor and with where its time goes: what to know first of a new card.
+
+A request has a prompt of 128 tokens and one block of 32 rows, or a canvas of 256. The time is the median of five steps,
+and the ten costliest kernels come from a profile of the next. The host's share is the time in which the GPU runs no
+kernel. On a CPU it is the time outside the model and the sampler.
+"""
 
 import itertools
 import statistics

@@ -1,4 +1,9 @@
-"""Finds the program in a chat model's reply, as Dream's scripts do for HumanEval."""
+"""Finds the program in a chat model's reply, as Dream's scripts do for HumanEval.
+
+It takes the longest run of lines that parses, and keeps its imports and the definitions that the function needs. Where
+that script takes the first `python` fence, this takes the first stretch of the reply in which the function returns
+something. It also keeps a helper that only the tests call, and reads past line 100.
+"""
 
 import ast
 import contextlib

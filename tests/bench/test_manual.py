@@ -15,9 +15,9 @@ FORMATS = (ROOT / "docs" / "formats.md").read_text()
 
 
 def test_every_option_and_task_is_listed_and_the_example_config_runs(bench):
-    assert [
-        name for name in [*options_of(EvalOptions), *names_in(CONFIGS / "task")] if f"`{name}`" not in COOKBOOK
-    ] == []
+    reference = (ROOT / "docs" / "reference.md").read_text().partition("## Eval options")[2]
+    assert [name for name in options_of(EvalOptions) if f"| `{name}` |" not in reference] == []
+    assert [name for name in names_in(CONFIGS / "task") if f"`{name}`" not in COOKBOOK] == []
     file = bench.write("my.yaml", re.search(r"```yaml\n(.*?)```", COOKBOOK, re.DOTALL)[1])
     settings = summary(bench("--config", file, "eval.dataset_limit=1"))["settings"]
     assert (settings["engine.decoding_strategy"], settings["engine.buffer_size"]) == ("multi_bd", 2)

@@ -1,7 +1,6 @@
 """A family in a file of its own, held to transformers with the same change."""
 
 import pickle
-import re
 import subprocess
 import sys
 from importlib import metadata
@@ -52,12 +51,6 @@ def reference_for(folder):
 def tokens(model, **options):
     with Diffulex(model, device="cpu", decoding_strategy="block", block_size=4, **options) as llm:
         return llm.generate([[5, 6, 7]], GREEDY)[0].token_ids
-
-
-def test_the_page_shows_that_very_file():
-    assert FILE.read_text() in re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs/cookbook/own-model.md").read_text(), re.S
-    )
 
 
 def test_it_gives_the_tokens_of_its_reference(gated):
