@@ -231,3 +231,11 @@ def test_activations_come_back_but_the_model_stays_there(start):
     assert ours.positions == theirs.positions and ours.attentions[1].allclose(theirs.attentions[1])
     with pytest.raises(UsageError, match="replicas' processes"):
         _ = llm.model
+
+
+@pytest.mark.filterwarnings("ignore:.*not trained for")
+def test_stages_run_on_the_replicas(start):
+    each = [SamplingParams(0, 8, decoding_strategy=name) for name in ("dllm_cache", "sparse_dllm", "d2_cache", "klass")]
+    each += [SamplingParams(1, 8, seed=0, min_tokens=3, structured_outputs={"regex": "(ab|c)+"})]
+    ours, theirs = (llm.generate(PROMPTS[:5], each) for llm in (start()[0], load("sdar")))
+    assert [*map(answer, ours)] == [*map(answer, theirs)] and not any(output.error for output in ours)

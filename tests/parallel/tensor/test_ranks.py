@@ -193,6 +193,9 @@ def test_the_methods_that_act_inside_layers_give_their_golden_tokens(model):
     with load(model, tensor_parallel_size=2, page_size=8, num_pages=2048) as llm:
         each = [case_params(case, decoding_strategy=strategy) for strategy, case in cases]
         outputs = run_preempted(llm, [case["prompt_ids"] for _, case in cases], each)
+        shaped = SamplingParams(1, 8, seed=0, min_tokens=3, structured_outputs={"regex": "(ab|c)+"})
+        ours, theirs = (it.generate([[5, 6]], shaped)[0] for it in (llm, load(model)))
+    assert ours.error is None and ours.token_ids == theirs.token_ids, "logit stages run on rank 0 alone"
     for output, (_, case) in zip(outputs, cases, strict=True):
         assert_golden(output, case)
     assert any(output.preemptions for output in outputs)
