@@ -9,6 +9,7 @@ from diffulex.contract.outputs import Output
 
 from .. import store
 from ..analysis.fingerprint import SCORER, Part, changes, fingerprint, in_words
+from ..analysis.repeats import verdicts
 from ..store import CONFIG, RUN, SAMPLES, SUMMARY, Record
 from ..tasks import Document
 from ..tasks.queries import Query
@@ -20,6 +21,9 @@ def stored_samples(plan: ScoringPlan, folder: Path) -> dict[int, Record]:
     samples = {sample["index"]: sample for sample in store.read_lines(folder / SAMPLES, may_be_torn=True)}
     if strays := [index for index in samples if index not in range(len(plan.documents))]:
         raise UsageError(f"{folder / SAMPLES} has a sample {strays[0]}, and the run has {len(plan.documents)}.")
+    for index, sample in samples.items():
+        if sample["error"] is None and len(verdicts(sample)) != plan.repeats_of(plan.documents[index]):
+            raise UsageError(f"Sample {index} of {folder / SAMPLES} is damaged: it lacks a repeat, or has a spare one.")
     return samples
 
 

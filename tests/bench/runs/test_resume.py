@@ -134,6 +134,14 @@ def test_a_damaged_file_gets_one_line_that_names_it(bench):
             assert name in bench.err and bench.err.count("\n") == 1 and path.read_bytes() == damaged
 
 
+def test_a_sample_that_lost_a_repeat_is_named(bench):
+    folder = bench("eval.dataset_limit=2", "eval.max_tokens=4", "eval.repeats=2", "eval.temperature=1")
+    first, second = samples(folder)
+    store.write_lines(folder / "samples.jsonl", [first | {"repeats": first["repeats"][:1], "majority": 0}, second])
+    (folder / "summary.json").unlink()
+    assert "samples.jsonl is damaged" in bench.error(f"eval.resume={folder}")
+
+
 def test_failed_samples_are_tried_again(bench, monkeypatch):
     with monkeypatch.context() as broken:
         broken.setattr("diffulex.strategies.block.BlockDiffusion.denoise", None)
