@@ -35,7 +35,7 @@ LAYERS = [
 ]
 INNER_LAYERS = {
     "bench": ["store", "config", "tasks", "adapter", "analysis", "runs speed demo load quality"],
-    "engine": ["work planes", "schedule run", "engine"],
+    "engine": ["work planes garbage", "schedule run", "engine"],
 }
 ONLY = {"strategies": ["contract", "samplers"], "samplers": ["contract", "kernels"]}
 ENTRY_POINTS = {

@@ -99,10 +99,10 @@ def test_text_stays_text(page):
 
 
 def test_a_regex_or_a_schema_shapes_the_answer(page):
-    for pattern, text in [(r"It is 7\.", "It is 7."), ('{"const": "seven"}', '"seven"')]:
+    for pattern, text in [(" It is 7\\.\n", " It is 7."), (' {"const": "seven"}', '"seven"')]:
         page.fill("#pattern", pattern)
         page.click("#run")
-        expect(page.locator("#output")).to_have_text(text)
+        expect(page.locator("#output")).to_have_js_property("textContent", text)
     page.fill("#pattern", "(")
     page.click("#run")
     expect(page.locator("#error")).to_contain_text("The regex is not valid")
