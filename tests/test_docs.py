@@ -136,4 +136,4 @@ def test_the_trainer_of_the_grpo_example_scores_tokens_as_the_engine_does(monkey
 def test_the_cache_of_the_cookbook_is_the_example_and_passes_the_check():
     path = ROOT / "examples" / "moving_rows.py"
     assert blocks("cookbook/new-cache.md", "python") == [path.read_text()]
-    assert check_strategy(f"{path}:MovingRows", block_size=4)
+    assert check_strategy(f"{path}:MovingRows")

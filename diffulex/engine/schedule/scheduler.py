@@ -115,7 +115,8 @@ class Scheduler:
 
     def preempt(self, request: Request, may_swap: bool = True) -> None:
         request.output.preemptions += 1
-        if may_swap and request.course.strategy.swaps and request.pages and request not in self._outdated:
+        has_run = request.pages and all(request.planes.values())  # a hit in the prefix cache gives pages, but no planes
+        if may_swap and request.course.strategy.swaps and has_run and request not in self._outdated:
             self._swapped[request] = len(request.pages)
             self.swaps.append(Swap(request.output.req_id, self._slots(request, len(request.pages)), is_out=True))
             if step := request.plan():
