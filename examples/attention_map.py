@@ -26,6 +26,6 @@ for panel, step in zip(panels, shown, strict=True):
 figure.colorbar(image, ax=panels, shrink=0.4, label="attention weight", extend="max")
 figure.savefig("attention.png", dpi=90)
 
-# How close position 47's final hidden state is, in each step, to that in the block's last.
+print("How close position 47's final hidden state is, in each step, to that in the block's last:")
 states = torch.stack([step.hidden_states[-1][step.positions.index(47)] for step in steps])
 print(torch.cosine_similarity(states, states[-1:]))

@@ -33,7 +33,9 @@ def encode(row: dict[str, str]) -> dict[str, list[int]]:
 
 lora = LoraConfig(r=8, target_modules="all-linear", modules_to_save=["embed_tokens", "lm_head"], task_type="CAUSAL_LM")
 model = get_peft_model(AutoModelForCausalLM.from_pretrained(base, dtype="float32"), lora)
-arguments = TrainingArguments(output, max_steps=12, per_device_train_batch_size=1, learning_rate=3e-4, report_to="none")
+arguments = TrainingArguments(
+    output, max_steps=12, save_steps=6, per_device_train_batch_size=1, learning_rate=3e-4, report_to="none"
+)
 examples = load_dataset(data, "main", split="train[:12]").map(encode)
 trainer = Trainer(model, arguments, train_dataset=examples, processing_class=tokenizer)
 trainer.train()

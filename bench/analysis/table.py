@@ -94,7 +94,7 @@ def view_of(
         if not equals:
             raise UsageError(f"--label takes NAME=TEXT, not {name!r}.")
         if name not in known:
-            raise unknown("name for --label", name, dict.fromkeys(known))
+            raise unknown("name for --label", name, dict.fromkeys(each for each in known if each[:1].isalpha()))
         texts[name] = printable(" ".join(text.split()))
     return View(
         [key_named(word, [*settings, "seeds", *figures, *AGAINST], "column") for word in columns],

@@ -75,7 +75,8 @@ def reply_regex(wanted: Wanted, call_format: str, thought: Thought | None) -> st
     if functions := json.loads(wanted.functions):
         if (form := _FORMATS.get(call_format)) is None:
             known = ", ".join(_FORMATS)
-            raise UsageError(f"Tool calls are enforced in the formats {known}, and this model's is {call_format}.")
+            advice = "To name its format, set tool_call_parser."
+            raise UsageError(f"Calls are enforced in the formats {known}, and this model's is {call_format}. {advice}")
         if form.opening is None and thought and thought.is_open:
             raise UsageError(f"A call in the format {call_format} is the whole reply, but the prompt opens reasoning.")
         call = either([form.call(each["name"], _arguments(each)) for each in functions])
