@@ -37,7 +37,7 @@ def is_answered(sample: Record) -> bool:
 
 def rescore(plan: ScoringPlan, folder: Path, *, always: bool = False) -> None:
     """Brings the samples and run.json up to the plan's scorer and paths. If that changes them, the summary goes."""
-    record, samples = store.read_record(folder / RUN), stored_samples(plan, folder)
+    record = store.read_record(folder / RUN)
     latest = {key: record[key] | plan.record[key] for key in ("settings", "origins")}
     latest |= {key: plan.record[key] for key in ("data_hash", "scorers")}
     then, now = fingerprint(record, [latest]), fingerprint(record | latest)
@@ -47,6 +47,7 @@ def rescore(plan: ScoringPlan, folder: Path, *, always: bool = False) -> None:
     moved = [key for key in found if found[key] is Part.NOTHING]
     if always and (others := [key for key in found if key not in (*scoring, *moved)]):
         raise UsageError(f"Can't score {folder} again, since it would answer otherwise. {in_words(others, then, now)}.")
+    samples = stored_samples(plan, folder)  # only now, or another setting would pass for damage
     answered = [sample for sample in samples.values() if is_answered(sample)]
     is_stale = SCORER not in then or plan.record.get("versions", record["versions"]) != record["versions"]
     if not (always or scoring or moved or is_stale or any(sample["error"] for sample in answered)):

@@ -136,6 +136,7 @@ def test_a_damaged_file_gets_one_line_that_names_it(bench):
 
 def test_a_sample_that_lost_a_repeat_is_named(bench):
     folder = bench("eval.dataset_limit=2", "eval.max_tokens=4", "eval.repeats=2", "eval.temperature=1")
+    assert "eval.repeats was 2, and is now 3" in bench.error("--rescore", folder, "eval.repeats=3")
     first, second = samples(folder)
     store.write_lines(folder / "samples.jsonl", [first | {"repeats": first["repeats"][:1], "majority": 0}, second])
     (folder / "summary.json").unlink()
