@@ -1,5 +1,6 @@
 """The docs' links lead somewhere, their tables are complete, and their examples run."""
 
+import dataclasses
 import re
 import runpy
 import shlex
@@ -95,6 +96,13 @@ def test_trl_trains_with_the_rollout_function(is_chat, tmp_path):
 
     llm, texts, scored = load("a2d-qwen3"), ["One", "Two", "Three", "Four"], []
     exec(blocks("cookbook/reinforcement-learning.md", "python")[-1], names := {"llm": llm})
+    generate = llm.generate
+
+    def seeded(ids, params):
+        """Unseeded, a step's answers are sometimes equal in each group, and then it has no gradient."""
+        return generate(ids, [dataclasses.replace(params, seed=seed) for seed in range(len(ids))])
+
+    llm.generate = seeded
     prompts = [[{"role": "user", "content": text}] for text in texts] if is_chat else texts
 
     def reward(prompts, completion_ids, step_map, **_):
@@ -105,7 +113,7 @@ def test_trl_trains_with_the_rollout_function(is_chat, tmp_path):
     def rollout_func(prompts, trainer):
         rollouts = names["rollout_func"](prompts, trainer)
         assert rollouts["prompt_ids"] == trainer._tokenize_prompts(prompts)[0]
-        probes.append(llm.generate("One", SamplingParams(0, 2, logprobs=0))[0].logprobs)
+        probes.append(generate("One", SamplingParams(0, 2, logprobs=0))[0].logprobs)
         return rollouts
 
     probes, sizes = [], {"per_device_train_batch_size": 4, "num_generations": 2, "max_completion_length": 4}
