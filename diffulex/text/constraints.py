@@ -25,11 +25,13 @@ def automaton_of(tokenizer: Any, model: ModelFacts, params: SamplingParams, has_
     with _lock:
         if tokenizer not in _compilers:
             _compilers[tokenizer] = _compiler(tokenizer, model.num_tokens)
-    allowed, ends = params.allowed_token_ids, params.stop_ids(model, has_holes)
-    banned: set[int | None] = {token for token, bias in (params.logit_bias or {}).items() if bias == -float("inf")}
-    banned |= {model.mask_token_id} | ({*range(model.num_tokens)}.difference(allowed) if allowed else set())
-    banned |= {token for token in ends if token >= model.num_tokens}
-    found = _compilers[tokenizer](json.dumps(params.structured_outputs), frozenset(banned), ends)
+    banned = {token for token, bias in (params.logit_bias or {}).items() if bias == -float("inf")}
+    found = _compilers[tokenizer](
+        json.dumps(params.structured_outputs),
+        frozenset(params.allowed_token_ids or ()),
+        frozenset({*banned, model.mask_token_id}),
+        params.stop_ids(model, has_holes),
+    )
     if isinstance(found, str):
         raise UsageError(found, field="structured_outputs")
     return found
@@ -40,10 +42,13 @@ def _compiler(tokenizer: Any, count: int) -> Callable[..., Automaton | str]:
     special = [token for token, added in tokenizer.added_tokens_decoder.items() if added.special and token < count]
 
     @functools.lru_cache(_KEPT)
-    def compiled(pattern: str, banned: frozenset[int | None], ends: frozenset[int]) -> Automaton | str:
+    def compiled(
+        pattern: str, allowed: frozenset[int], banned: frozenset[int | None], ends: frozenset[int]
+    ) -> Automaton | str:
+        unusable = {token for token in range(count) if token in banned or (allowed and token not in allowed)}
+        usable_ends = {token for token in ends if token < count} - unusable
         try:
-            known = [token for token in banned if token is not None and token < count]
-            return capped(compile_pattern, pattern, spellings, special, known, ends - banned)
+            return capped(compile_pattern, pattern, spellings, special, unusable, usable_ends)
         except UsageError as error:  # remembered too, since it may have taken long
             return str(error)
 
