@@ -149,8 +149,10 @@ def _row_fields() -> list[dataclasses.Field[Any]]:
     return [each for each in dataclasses.fields(Batch) if "filler" in each.metadata]
 
 
-def upload(tensor: Tensor, device: torch.device) -> Tensor:
+def upload(tensor: Tensor | np.ndarray, device: torch.device) -> Tensor:
     """A copy that doesn't hold the host up, where that is safe: on MPS it may read memory that is freed by then."""
+    if isinstance(tensor, np.ndarray):
+        tensor = torch.from_numpy(np.ascontiguousarray(tensor))
     if device.type == "cuda" and tensor.is_cpu:
         tensor = tensor.pin_memory()  # from pageable memory, CUDA may wait for all queued work before it copies
     return tensor.to(device, non_blocking=device.type not in ("cpu", "mps"))

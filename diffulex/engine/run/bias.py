@@ -1,9 +1,9 @@
 """The second logit stage: requests' own controls."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from diffulex.engine.work import Biased
@@ -12,13 +12,11 @@ from diffulex.kernels.batch import upload
 
 def add_biases(logits: Tensor, start: int, biased: Sequence[Biased]) -> None:
     """In place. The first row of `logits` is that prediction."""
+    on_device = functools.partial(upload, device=logits.device)
 
     def joined(arrays: list[np.ndarray]) -> tuple[Tensor, Tensor]:
         owners = np.arange(len(arrays)).repeat([*map(len, arrays)])
         return on_device(owners), on_device(np.concatenate(arrays))
-
-    def on_device(array: np.ndarray) -> Tensor:
-        return upload(torch.from_numpy(array), logits.device)
 
     table = on_device(np.array([[each.bias.rest] for each in biased], np.float32)).repeat(1, logits.shape[1])
     table[joined([each.bias.tokens for each in biased])] = on_device(

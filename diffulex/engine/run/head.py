@@ -38,7 +38,7 @@ class Head:
         table = work.table
         if not len(table):
             return Sampled(torch.zeros(0, len(RESULTS)))
-        settings = upload(torch.from_numpy(table.view(np.int32).reshape(len(table), -1)), hidden.device)
+        settings = upload(table.view(np.int32).reshape(len(table), -1), hidden.device)
         soft = np.flatnonzero(table["probs"])
         reach = range(soft[0], soft[-1] + 1) if len(soft) else range(0)
         return self.sample(hidden, adapters, settings, int(table["best"].max()), reach, work)

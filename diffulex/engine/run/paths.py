@@ -80,7 +80,7 @@ class _Packed:
 
 def constrain(chunk: Tensor, start: int, chains: Sequence[Chain], table: np.ndarray) -> Odds:
     """In place. The first row of `chunk` is that prediction, and `table` has the settings of all."""
-    packed, send = _Packed(chains, table), functools.partial(_sent, device=chunk.device)
+    packed, send = _Packed(chains, table), functools.partial(upload, device=chunk.device)
     tables = _tables(packed.automata, chunk.shape[1], chunk.device)
     predicted = np.flatnonzero(packed.rows >= 0)
     first, last = packed.rows[predicted].min(), packed.rows.max() + 1
@@ -182,7 +182,7 @@ def _tables(automata: tuple[Automaton, ...], width: int, device: torch.device) -
         graph = [*automaton.pairs, *automaton.edges.astype(np.int64)]
         return [np.log(sizes.clip(1), dtype=np.float32), *graph, listed, np.append(classes[listed], sizes.argmax())]
 
-    return _Tables(*(_sent(_padded(part), device) for part in zip(*map(of, automata, by_token), strict=True)))
+    return _Tables(*(upload(_padded(part), device) for part in zip(*map(of, automata, by_token), strict=True)))
 
 
 def _each_of(parts: Sequence[Tensor], kinds: Tensor) -> list[Tensor]:
@@ -192,7 +192,3 @@ def _each_of(parts: Sequence[Tensor], kinds: Tensor) -> list[Tensor]:
 def _padded(rows: Sequence[np.ndarray]) -> np.ndarray:
     width = max(map(len, rows))
     return np.stack([np.pad(row, (0, width - len(row))) for row in rows])
-
-
-def _sent(array: np.ndarray, device: torch.device) -> Tensor:
-    return upload(torch.from_numpy(np.ascontiguousarray(array)), device)

@@ -31,7 +31,7 @@ class VarlenAttention(TritonAttention):
         if batch.blind is None and counts.all() and (see == keys.repeat(counts)).all():
             owners, firsts = np.arange(len(keys)).repeat(keys), np.concatenate([[0], keys.cumsum()])
             slots = batch.slots_at(owners, np.arange(len(owners)) - firsts[owners])
-            self._slots = upload(torch.from_numpy(slots), pool.device)
+            self._slots = upload(slots, pool.device)
             self._starts, self._firsts = batch.starts.int(), upload(torch.from_numpy(firsts).int(), pool.device)
             self._most_rows, self._most_keys = int(counts.max()), int(keys.max())
 
